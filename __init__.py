@@ -1,0 +1,1 @@
+"""Open-ended video question answering from a shared feature cache."""

@@ -1,0 +1,1 @@
+"""Records, data set readers and helpers that every other package uses."""
