@@ -1,0 +1,73 @@
+"""What every benchmark shares: the row that it reports, and timing.
+
+A benchmark is a function `(Setup) -> Iterator[Row]`, listed in its module's `BENCHMARKS` dict.
+`python benchmarks/run.py` runs them, each in a process of its own.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+CLI = [sys.executable, str(Path(__file__).resolve().parents[1] / "cli.py")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    work: Path  # scratch folder, shared by the benchmarks of one run
+    device: str  # cpu or cuda
+    videos: Path | None = None  # real videos; without them a benchmark makes its own
+    random_weights: bool = False  # set where the hub cannot be reached; a row made with them says so
+    count: int | None = None  # overrides the number of videos or questions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    name: str
+    unit: str  # a rate ends in "/s", and more is better; otherwise less is better
+    ours: float
+    baseline: float | None = None
+    baseline_name: str = ""
+    target: str = ""
+    limit: float | None = None  # the most that the hardware or the slowest stage allows, in `unit`
+    peak_mb: float | None = None  # ours: GPU memory for a GPU model, else resident memory
+    note: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        if self.baseline is None:
+            return None
+        return self.ours / self.baseline if self.unit.endswith("/s") else self.baseline / self.ours
+
+
+def seconds(work: Callable[[], object], device: str = "cpu", repeats: int = 3, warm_up: int = 1) -> float:
+    """Median wall time of `work`, with the GPU's queue drained."""
+    times = []
+    for _ in range(warm_up + repeats):
+        start = time.perf_counter()
+        work()
+        if device.startswith("cuda"):
+            import torch
+
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[warm_up:])
+
+
+def run_command(command: Sequence[object], **options: object) -> tuple[float, float]:
+    """Run a command to its end. Returns its wall seconds and the peak resident megabytes of its largest process."""
+    with tempfile.TemporaryFile() as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
+        _, status, usage = os.wait4(process.pid, 0)
+        elapsed = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            log.seek(0)
+            raise RuntimeError(f"{command} failed:\n{log.read().decode(errors='replace')[-2000:]}")
+    return elapsed, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
