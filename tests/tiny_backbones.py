@@ -1,0 +1,58 @@
+"""Tiny random backbones, saved in the layouts that the hub uses, so that tests take the real code paths."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+
+def make_clip(folder: Path, seed: int = 0, *, quick_gelu: bool = True, **vision) -> Path:
+    """Write an open_clip model with 32-d embeddings to `folder`. `vision` changes the image tower's settings."""
+    import open_clip
+
+    config = {
+        "embed_dim": 32,
+        "quick_gelu": quick_gelu,
+        "vision_cfg": {"image_size": 64, "patch_size": 16, "width": 64, "head_width": 32, "layers": 2} | vision,
+        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 1},
+    }
+    preprocess = {
+        "mean": list(open_clip.OPENAI_DATASET_MEAN),
+        "std": list(open_clip.OPENAI_DATASET_STD),
+        "interpolation": "bicubic",
+        "resize_mode": "shortest",
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        _save(open_clip.CLIP(**config), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
+    return folder
+
+
+def make_timm(folder: Path, architecture: str = "resnet10t", seed: int = 0, size: int = 64) -> Path:
+    """Write a timm model for crops of `size` pixels to `folder`."""
+    import timm
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = timm.create_model(architecture)
+        _save(model, folder / "model.safetensors")
+    config = {
+        "architecture": architecture,
+        "num_classes": model.num_classes,
+        "num_features": model.num_features,
+        "pretrained_cfg": model.pretrained_cfg | {"input_size": [3, size, size]},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _save(model: torch.nn.Module, file: Path) -> None:
+    # Fresh biases and norms are all 0 or 1, which would hide a mistake in folding them.
+    state = model.state_dict()
+    for name, value in state.items():
+        if value.ndim == 1 and value.is_floating_point():
+            value.add_(torch.rand_like(value) * 0.2 - (0 if name.endswith("running_var") else 0.1))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: value.contiguous() for name, value in state.items()}, file)
