@@ -1,0 +1,67 @@
+"""Data set readers: from a folder as people download or make it to a `Dataset`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import ReelError
+from ..records import Clip, Dataset
+from .activitynet import ActivityNet
+from .check import check_dataset
+from .dramaqa import DramaQa
+from .files import some
+from .msrvtt import Msrvtt
+from .msvd import Msvd
+from .nextqa import NextQa
+from .own import OwnSet
+from .questions import read_questions
+from .reader import Reader
+from .side_files import clip_beside, find_clips, read_people, read_subtitles
+from .tgif import Tgif
+from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES
+
+__all__ = [
+    "FRAME_SUFFIXES",
+    "READERS",
+    "VIDEO_SUFFIXES",
+    "check_dataset",
+    "clip_beside",
+    "default_features",
+    "find_clips",
+    "layout",
+    "read_dataset",
+    "read_people",
+    "read_questions",
+    "read_subtitles",
+]
+
+READERS: dict[str, type[Reader]] = {
+    "tgif": Tgif,
+    "msvd": Msvd,
+    "msrvtt": Msrvtt,
+    "dramaqa": DramaQa,
+    "activitynet": ActivityNet,
+    "nextqa": NextQa,
+}
+
+
+def read_dataset(name: str, root: Path, known: Mapping[str, Clip] | None = None) -> Dataset:
+    """Read the set in `root`, with its final splits. A name that is not in READERS is the user's own set.
+
+    `known` are clips from an earlier reading; they stand in for videos that have since been moved away.
+    """
+    if not root.is_dir():
+        beside = sorted(path.name for path in root.parent.glob("[!.]*/"))
+        hint = f" (in {root.parent} there is {some(beside, 8)})" if beside else ""
+        problem = "this is a file; give the folder that holds it" if root.exists() else f"no such folder{hint}"
+        published = "" if name in READERS else f"\nThe published sets are named {', '.join(READERS)}."
+        raise ReelError(f"{root}: {problem}. {layout(name)}{published}")
+    return READERS.get(name, OwnSet)(name, root, known or {}).read()
+
+
+def layout(name: str) -> str:
+    """What the set's folder should hold."""
+    return READERS.get(name, OwnSet).describe(name)
+
+
+def default_features(name: str) -> tuple[str, ...]:
+    return READERS.get(name, OwnSet).features

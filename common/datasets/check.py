@@ -1,0 +1,41 @@
+"""The text of `reelqa data check`."""
+
+from ..records import SPLITS, Dataset, normalise_answer
+from .files import some
+from .splits import overlaps
+
+
+def check_dataset(dataset: Dataset) -> str:
+    """Splits, missing videos, answer coverage, overlap and notes, as plain text."""
+    clips, missing = dataset.clips.values(), dataset.missing_videos()
+    lines = [
+        f"{dataset.name} in {dataset.root}",
+        f"Files read: {some(dataset.sources, 6) or 'none'}",
+        f"Videos found: {len(clips):,} ({sum(bool(clip.subtitles) for clip in clips):,} with subtitles, "
+        f"{sum(any(person.box for person in clip.people) for clip in clips):,} with boxes)",
+        f"Videos missing: {len(missing):,}" + (f" ({some(missing, 5)})" if missing else ""),
+    ]
+    if dataset.questions:
+        lines += ["", *_table(dataset, set(missing)), ""]
+        if not overlaps(dataset.questions):
+            lines.append("No video is in more than one split.")
+    else:
+        lines.append("There are no questions: every video can be extracted, but nothing can be trained.")
+    return "\n".join(lines + [f"Note: {note}" for note in dataset.notes])
+
+
+def _table(dataset: Dataset, missing: set[str]) -> list[str]:
+    seen = {normalise_answer(question.answer) for question in dataset.split("train") if question.answer}
+    rows: list[tuple[str, ...]] = [
+        ("split", "questions", "videos", "missing videos", "their questions", "distinct answers", "seen in train")
+    ]
+    for split in SPLITS:
+        questions = dataset.split(split)
+        videos = {question.video for question in questions}
+        answers = [normalise_answer(question.answer) for question in questions if question.answer]
+        lost = sum(question.video in missing for question in questions)
+        counts = len(questions), len(videos), len(videos & missing), lost, len(set(answers))
+        covered = f"{sum(answer in seen for answer in answers) / len(answers):.2%}" if answers and seen else "-"
+        rows.append((split, *(f"{count:,}" for count in counts), covered))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
