@@ -95,7 +95,7 @@ class DramaQa(Reader):
     def visual_metadata(self) -> Iterator[tuple[str, str, Any]]:
         """Where it stands, the shot, and its frames: from one file, or from one for each episode."""
         whole = self.files_named("AnotherMissOh_visual")
-        paths = [self.choose(whole, "visual metadata")] if whole else self.files_named(r"AnotherMissOh\d\d_[^/]*")
+        paths = [self.choose(whole, "visual metadata")] if whole else self.files_named(r"AnotherMissOh\d\d_v[^/]*")
         if not paths:
             self.notes.append("AnotherMissOh_Visual.json was not found, so no boxes or metadata were read.")
         self.sources += paths

@@ -37,7 +37,7 @@ def read_text(path: Path) -> str:
         match = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False).best()
     if match is None:
         raise ReelError(f"{path}: this is not text in a known encoding; save it as UTF-8")
-    return str(match)
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:

@@ -67,22 +67,28 @@ class OwnSet(Reader):
         """The files that hold questions, by the split that their name or folder gives."""
         videos = {without_extension(clip.path) for clip in (*self.found.values(), *self.known.values())}
         files: dict[str | None, list[str]] = {}
-        others = []
+        refusals: list[tuple[bool, ReelError]] = []  # whether the name promises questions, and the cause
         for path in self.tables:
             base = path.rpartition(".")[0]
             folder, _, name = base.rpartition("/")
-            meant = QUESTION_FILE.fullmatch(name)
-            # Tools leave a.json or a.info.json beside each video.
-            if path.lower().endswith(SIDE_SUFFIXES) or not meant and videos & {base, base.rpartition(".")[0], folder}:
+            meant = bool(QUESTION_FILE.fullmatch(name)) and not path.lower().endswith(".txt")
+            beside_video = videos & {base, base.rpartition(".")[0], folder}  # tools leave a.json or a.info.json there
+            if path.lower().endswith(SIDE_SUFFIXES) or (beside_video and not meant):
                 continue
             split = split_named(name) or SPLIT_WORDS.get(folder.rpartition("/")[2].lower())
             try:
                 next(read_rows(self.root / path, ASKED if split == "test" else ANSWERED), None)
                 files.setdefault(split, []).append(path)
-            except NoSuchColumns as error:
-                if meant and not path.lower().endswith(".txt"):
+            except ReelError as error:
+                if split and (meant or not isinstance(error, NoSuchColumns)):
                     raise
-                others.append(str(error))
-        if others and not files:
-            self.notes.append(f"No questions were found. {others[0]}.")
+                if split_named(name):
+                    self.notes.append(f"Not read: {error}.")
+                else:
+                    refusals.append((meant, error))
+        if refusals and "train" not in files and None not in files:
+            meant, cause = max(refusals, key=lambda refusal: refusal[0])
+            if meant:
+                raise cause
+            self.notes.append(f"Not read: {cause}.")
         return files

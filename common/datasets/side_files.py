@@ -36,7 +36,7 @@ def read_subtitles(path: Path) -> tuple[Subtitle, ...]:
     """An SRT or WebVTT file, in time order. A cue in which two people speak becomes two subtitles."""
     import pysubs2
 
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path)
     is_vtt = text.lstrip().startswith("WEBVTT")
     cues = pysubs2.SSAFile.from_string(text, "vtt" if is_vtt else "srt", keep_html_tags=True)
     if len(cues) != text.count("-->") or (not cues and not is_vtt and text.strip()):

@@ -64,17 +64,21 @@ def read_rows(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
     if isinstance(value, float):
         return "" if value != value else str(int(value) if value.is_integer() else value)
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value)
 
 
 def _under_header(lines: Iterator[tuple[int, list[str]]], place: str, columns: Columns) -> Iterator[Row]:
-    header = next(cells for _, cells in lines if columns.fit(cells))
+    start, header = next((line for line in lines if columns.fit(line[1])), (0, []))
+    if not header:
+        raise ReelError(f"{place} 1: the header is hidden in a quotation that starts above it")
     positions = columns.find(header).items()
-    for name, position in positions:
-        if sum(name in columns.find([cell]) and cell.lower() == header[position].lower() for cell in header) > 1:
-            raise ReelError(f"{place.rpartition(',')[0]}: two columns are named {header[position]!r}; keep one")
+    for _, position in positions:
+        if [cell.lower() for cell in header].count(header[position].lower()) > 1:
+            raise ReelError(f"{place} {start}: two columns are named {header[position]!r}; keep one")
     width = len(header)
     for number, cells in lines:
         if len(cells) != width:
@@ -158,8 +162,8 @@ def _json_rows(text: str, path: Path, columns: Columns) -> Iterator[Row]:
             keys_of[header] = {name: header[position] for name, position in columns.find(header).items()}
         row = dict.fromkeys(columns.required, "")
         for name, key in keys_of[header].items():
-            if isinstance(record[key], list | dict):
+            if isinstance(record[key], (list, dict)):
                 raise ReelError(f"{where}: {key} must be one text or number, not a list or an object")
             row[name] = _text(record[key])
-        if any(_text(value) for value in record.values()):
+        if any(map(_text, record.values())):
             yield where, {**row, "sheet": sheet} if sheet else row
