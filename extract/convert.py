@@ -1,0 +1,61 @@
+"""From a decoder's frame to what a player shows: colour, HDR, transparency, rotation, mirroring and pixel aspect."""
+
+import threading
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
+
+from .picture import Picture, check_frame_size, on_white
+
+HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+
+
+class _ToneMappers(threading.local):
+    """FFmpeg takes seconds to build a tone map, so each is kept from one video to the next."""
+
+    def __init__(self) -> None:
+        self.by_transfer = {transfer.value: VideoReformatter() for transfer in HDR}
+
+
+_tone_mappers = _ToneMappers()
+
+
+class Converter:
+    """Converts the frames of one video."""
+
+    def __init__(self, codec: str) -> None:
+        self._blend = codec != "gif"  # whose decoder has already made transparent pixels white
+        self._reformatter = VideoReformatter()
+        self._matrix: np.ndarray | None = None
+
+    def __call__(self, frame: av.VideoFrame, pixel_aspect: Fraction | None) -> Picture:
+        pixels = self._rgb(frame)
+        width, height = max(round(frame.width * (pixel_aspect or 1)), 1), frame.height
+        check_frame_size(width, height)
+        if self._matrix is None:
+            stored = frame.side_data.get("DISPLAYMATRIX")
+            self._matrix = np.eye(3) if stored is None else np.frombuffer(bytes(stored), np.int32).reshape(3, 3)
+        (a, b), (c, d) = self._matrix[:2, :2].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+        if abs(b) > abs(a):
+            pixels, width, height, a, d = pixels.transpose(1, 0, 2), height, width, c, b
+        return Picture(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1], width, height)
+
+    def _rgb(self, frame: av.VideoFrame) -> np.ndarray:
+        if frame.color_trc in HDR:
+            return (
+                _tone_mappers.by_transfer[frame.color_trc]
+                .reformat(
+                    frame,
+                    format="rgb24",
+                    dst_color_trc=ColorTrc.BT709,
+                    dst_color_primaries=ColorPrimaries.BT709,
+                    threads=1,
+                )
+                .to_ndarray()
+            )
+        has_alpha = self._blend and (frame.format.has_palette or any(part.is_alpha for part in frame.format.components))
+        return on_white(
+            self._reformatter.reformat(frame, format="rgba" if has_alpha else "rgb24", threads=1).to_ndarray()
+        )

@@ -1,0 +1,84 @@
+"""The features of one video at a time, with a run's own settings, for answering questions."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..cache import FeatureSpec, Rows
+from ..common.errors import ReelError
+from ..common.ranks import Rank
+from ..common.records import Person
+from .decoders import TIME_LIMIT, Decoders, Job
+from .machine import this_machine
+from .specs import REVISION, clip_spec, find_weights
+
+MAX_THREADS = 8
+
+
+class Extractor:
+    """Loads its models on first use and keeps them, and its decoder process, until `close`. Safe in threads.
+
+    `weights` maps a kind to the name or path of its weights, for when they are no longer where the spec found them.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[FeatureSpec],
+        device: str = "auto",
+        weights: Mapping[str, str] | None = None,
+        time_limit: float = TIME_LIMIT,
+    ) -> None:
+        self._weights = dict(weights or {})
+        self._specs = [self._reproducible(spec) for spec in specs]
+        self._device, self._time_limit = device, time_limit
+        self._backbones: dict[str, Any] = {}
+        self._decoders: Decoders | None = None
+        self._lock = threading.Lock()
+
+    def _reproducible(self, spec: FeatureSpec) -> FeatureSpec:
+        if not spec.imported:
+            if spec.settings.get("revision") != REVISION:
+                raise ReelError(f"{spec} was made by another version of reelqa, whose features differ from this one's")
+            return spec
+        if spec.kind != "clip" or "weights" not in spec.settings:
+            raise ReelError(
+                f"{spec} was imported, so reelqa cannot compute such features for a new video. "
+                "Ask about a cached video by its id, or import CLIP features with --clip-model and train again."
+            )
+        ours = clip_spec(self._weights.get("clip") or spec.origin)
+        if ours.settings["weights"] != spec.settings["weights"]:
+            raise ReelError(f"{ours.origin} is not the CLIP model that made {spec}: its SHA-256 differs")
+        return ours
+
+    def rows(self, path: Path | str, people: Sequence[Person] = ()) -> dict[str, Rows]:
+        """The rows of each kind for a video file or frame folder, as the cache would hold them."""
+        from .backbones import Backbone, has_fp8, pick_devices
+        from .encoder import encode
+
+        with self._lock:
+            if self._decoders is None:
+                self._decoders = Decoders(1, self._time_limit, min(this_machine(Rank()).cores, MAX_THREADS))
+                weakref.finalize(self, self._decoders.close)
+            try:
+                messages = self._decoders.start(iter([Job(str(Path(path).absolute()), self._specs, people)]))
+                for spec in self._specs:
+                    if spec.kind not in self._backbones:
+                        device = pick_devices(self._device)[0]
+                        precision = "fp8" if spec.settings["precision"] == "fp8" and has_fp8(device) else "auto"
+                        weights = find_weights(spec, self._weights.get(spec.kind))
+                        self._backbones[spec.kind] = [Backbone(spec, weights, device, precision)]
+                [(_, outcome)] = filter(None, encode(messages, self._backbones))
+            except BaseException:
+                self.close()
+                raise
+        if isinstance(outcome, str):
+            raise ReelError(f"{path}: {outcome}")
+        return outcome
+
+    def close(self) -> None:
+        """End the decoder process. A later call of `rows` starts another."""
+        decoders, self._decoders = self._decoders, None
+        if decoders:
+            decoders.close()

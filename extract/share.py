@@ -1,0 +1,189 @@
+"""Filling the cache with one rank's share of a data set. Every way of running `extract` ends up here."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+from ..cache import FeatureCache, FeatureSpec, ManifestWriter, feature_key
+from ..cache.keys import stamp
+from ..common.errors import ReelError
+from ..common.progress import note, progress
+from ..common.ranks import Rank
+from ..common.records import Clip, Dataset
+from .decoders import Decoders, Job
+from .integrity import check_file
+from .machine import Machine
+from .specs import find_weights
+from .summary import Summary
+
+HASH_THREADS = 8
+HASH_AHEAD = 64  # videos: few enough that the decoder still finds them in the page cache
+
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What to extract and how. It is the same for every rank."""
+
+    cache: Path
+    specs: Sequence[FeatureSpec]
+    precision: str
+    device: str
+    workers: int | None
+    limit: int | None
+    time_limit: float
+
+
+@dataclass(eq=False)
+class ClipJob(Job):
+    keys: dict[str, str] = field(default_factory=dict)  # by kind
+    stamp: tuple[int, int] = (0, 0)
+
+
+def extract_share(
+    request: Request,
+    dataset: Dataset,
+    rank: Rank,
+    machine: Machine,
+    report: Callable[[str, int, str], AbstractContextManager[Advance]] = progress,
+) -> Summary:
+    """Split by id first and subtract the cache second, so that ranks agree however far each has come."""
+    cache = FeatureCache(request.cache)
+    with cache.recording(dataset) as manifest:
+        share = Share(request, cache, manifest)
+        share.summary.missing += filter(rank.owns, dataset.missing_videos())
+        clips = [clip for clip in islice(dataset.clips.values(), request.limit) if rank.owns(clip.id)]
+        waiting = [clip for clip in clips if not share.is_cached(clip)]
+        share.summary.cached = len(clips) - len(waiting)
+        if waiting:
+            with report("Extracting", len(waiting), "videos") as advance:
+                share.fill(waiting, machine, advance)
+        return share.summary
+
+
+class Share:
+    def __init__(self, request: Request, cache: FeatureCache, manifest: ManifestWriter) -> None:
+        self.summary = Summary()
+        self._request, self._cache, self._manifest = request, cache, manifest
+        self._sets = {spec.kind: cache.feature_set(spec) for spec in request.specs}
+        # Copies of one video are decoded once, for the first clip that needs their key.
+        self._taken: dict[str, dict[str, str]] = {kind: {} for kind in self._sets}
+        self._copies: dict[str, list[str]] = {}
+        self._clip_of: dict[Job, str] = {}
+
+    def _lacking(self, clip: Clip, content: str) -> dict[str, str]:
+        keys = {kind: feature_key(features.spec, content, clip.people) for kind, features in self._sets.items()}
+        return {kind: key for kind, key in keys.items() if key not in self._sets[kind]}
+
+    def is_cached(self, clip: Clip) -> bool:
+        content = self._manifest.remembered(clip)
+        return content is not None and not self._lacking(clip, content)
+
+    def _identify(self, clip: Clip) -> tuple[tuple[int, int], str]:
+        path = self._manifest.path(clip)
+        check_file(path)
+        return stamp(path), self._manifest.remembered(clip) or self._manifest.identify(clip)
+
+    def _identified(self, clips: list[Clip], pool: ThreadPoolExecutor) -> Iterator[tuple[Clip, Future]]:
+        ahead: deque[tuple[Clip, Future]] = deque()
+        for clip in clips:
+            ahead.append((clip, pool.submit(self._identify, clip)))
+            if len(ahead) > HASH_AHEAD:
+                yield ahead.popleft()
+        yield from ahead
+
+    def _jobs(self, clips: list[Clip], pool: ThreadPoolExecutor, advance: Advance) -> Iterator[Job]:
+        """The clips that need decoding, hashed just ahead of it. The others are settled on the way."""
+        for clip, identity in self._identified(clips, pool):
+            try:
+                before, content = identity.result()
+            except FileNotFoundError:
+                self.summary.missing.append(clip.id)
+            except (OSError, ReelError) as error:
+                self.summary.failed[clip.id] = getattr(error, "strerror", None) or str(error)
+            else:
+                lacking = self._lacking(clip, content)
+                takers = {kind: self._taken[kind].setdefault(key, clip.id) for kind, key in lacking.items()}
+                if others := [taker for taker in takers.values() if taker != clip.id]:
+                    self._copies[clip.id] = others
+                if keys := {kind: key for kind, key in lacking.items() if takers[kind] == clip.id}:
+                    specs = [self._sets[kind].spec for kind in keys]
+                    job = ClipJob(self._manifest.path(clip), specs, clip.people, keys, before)
+                    self._clip_of[job] = clip.id
+                    yield job
+                    continue
+                self.summary.cached += 1
+            advance(1)
+
+    def fill(self, clips: list[Clip], machine: Machine, advance: Advance) -> None:
+        pool = ThreadPoolExecutor(HASH_THREADS)
+        try:
+            jobs = self._jobs(clips, pool, advance)
+            if first := next(jobs, None):  # a folder that was only moved or copied needs no model
+                self._run(chain([first], jobs), len(clips), machine, advance)
+        except KeyboardInterrupt:
+            note(f"Interrupted. The {self.summary.done:,} videos done so far are kept; the same command does the rest.")
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        for copy, originals in self._copies.items():
+            causes = [self.summary.failed[original] for original in originals if original in self.summary.failed]
+            if causes and copy not in self.summary.failed:
+                self.summary.failed[copy] = causes[0]
+                if any(copy in taken.values() for taken in self._taken.values()):
+                    self.summary.done -= 1
+                else:
+                    self.summary.cached -= 1
+
+    def _run(self, jobs: Iterator[Job], count: int, machine: Machine, advance: Advance) -> None:
+        request = self._request
+        self._check_writable()
+        workers = min(request.workers or machine.cores, count)
+        with ExitStack() as stack:
+            writers = {kind: stack.enter_context(s.writer(self._manifest.flush)) for kind, s in self._sets.items()}
+            decoders = Decoders(workers, request.time_limit, threads=max(machine.cores // workers, 1))
+            messages = stack.enter_context(closing(decoders)).start(jobs)
+            # Imported only now, so that the decoders start up meanwhile.
+            from .backbones import Backbone, pick_devices
+            from .encoder import encode
+
+            devices = pick_devices(request.device, machine.local_rank, machine.local_ranks)
+            backbones = {}
+            for spec in request.specs:
+                weights = find_weights(spec)
+                backbones[spec.kind] = [Backbone(spec, weights, device, request.precision) for device in devices]
+            for finished in encode(messages, backbones):
+                if finished:
+                    job, outcome = finished
+                    assert isinstance(job, ClipJob)
+                    clip = self._clip_of.pop(job)
+                    if isinstance(outcome, str) or _has_changed(job):
+                        self.summary.failed[clip] = (
+                            outcome if isinstance(outcome, str) else "it changed while being read"
+                        )
+                    else:
+                        for kind, rows in outcome.items():
+                            writers[kind].add(job.keys[kind], rows)
+                        self.summary.done += 1
+                advance(bool(finished))
+                for writer in writers.values():
+                    writer.publish_if_due()
+
+    def _check_writable(self) -> None:
+        for features in self._sets.values():
+            folder = next(folder for folder in (features.folder, *features.folder.parents) if folder.exists())
+            if not os.access(folder, os.W_OK):
+                raise ReelError(f"cannot write to {folder}: it is read-only. Give another cache with --cache.")
+
+
+def _has_changed(job: ClipJob) -> bool:
+    try:
+        return stamp(job.path) != job.stamp
+    except OSError:
+        return True

@@ -1,0 +1,30 @@
+"""What an extraction did."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+MISSING_SHOWN = 5
+
+
+@dataclass
+class Summary:
+    done: int = 0
+    cached: int = 0  # before this run, or copies of another video in it
+    failed: dict[str, str] = field(default_factory=dict)  # video id -> cause
+    missing: list[str] = field(default_factory=list)  # named by questions, and neither on disk nor cached
+
+    def __add__(self, other: Self) -> "Summary":
+        return Summary(
+            self.done + other.done, self.cached + other.cached, self.failed | other.failed, self.missing + other.missing
+        )
+
+    def __str__(self) -> str:
+        lines = [f"{self.done:,} done, {self.cached:,} cached, {len(self.failed):,} failed"]
+        if self.missing:
+            lines[0] += f", {len(self.missing):,} missing"
+        lines += [f"failed: {video}: {cause}" for video, cause in sorted(self.failed.items())]
+        if self.missing:
+            more = len(self.missing) - MISSING_SHOWN
+            shown = ", ".join(sorted(self.missing)[:MISSING_SHOWN])
+            lines.append(f"missing: {shown}{f' and {more:,} more' if more > 0 else ''}")
+        return "\n".join(lines)

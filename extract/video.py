@@ -1,0 +1,215 @@
+"""Chosen frames of a video file, bit-identical to a full decode but with as little decoding as can be trusted.
+
+Headers lie, so the packets are counted first. Then only the stretches from a keyframe to a wanted frame are decoded.
+Where that does not give exactly the frames expected, the video is decoded in order.
+"""
+
+import os
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+
+import av
+import numpy as np
+from av.stream import Discard, Disposition
+
+from ..common.errors import ReelError
+from ..common.limits import MAX_FRAME_PIXELS
+from .convert import Converter
+from .integrity import is_cut_short
+from .picture import Picture, check_frame_size
+
+# Playlists and scripts (HLS, DASH, concat) are left out and no protocol is allowed, so content opens nothing else.
+DEMUXERS = (
+    "apng,asf,avi,dv,flv,gif,h264,hevc,ivf,jpeg_pipe,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mxf,nut,obu,ogg,"
+    "png_pipe,rm,webp_pipe,wtv,yuv4mpegpipe"
+)
+DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
+OPEN_OPTIONS = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"} | DECODER_OPTIONS
+# One frame a packet, and nothing carried over a keyframe. A GIF's frames build on each other; VP8 hides packets.
+SKIPPABLE_CODECS = frozenset({"av1", "h264", "hevc", "mjpeg", "mpeg2video", "mpeg4", "prores", "vp9"})
+HELD_BYTES = 32 * 2**20  # a smaller file keeps its packets; a larger one is demuxed a second time
+DAMAGED_SHARE = 0.02  # of packets that may fail to decode, as players pass over them
+DEFAULT_RATE = 25
+NO_TIME = -(2**63)
+
+
+class Recounted(Exception):
+    """The frames given so far may be wrong. The video's `times` are now mended: choose and read again."""
+
+
+class VideoFile:
+    """`times` holds each displayed frame's start in seconds, from 0; `duration` is where the last one ends."""
+
+    def __init__(self, path: Path, tick: Callable[[], None], threads: int) -> None:
+        self._path, self._tick, self._threads = path, tick, threads
+        self._opened = ExitStack()
+        self._counted = False
+        try:
+            self._scan()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def pictures(self, wanted: Sequence[int]) -> Iterator[tuple[int, Picture]]:
+        """Yield the frames with the ascending indices `wanted`. May raise `Recounted`, at most twice for a video."""
+        if self._held is None:
+            self._open()
+        codec = self._stream.codec_context
+        codec.flush_buffers()
+        for index, frame in self._skipping(codec, wanted) if self._can_skip else self._in_order(codec, wanted):
+            # The container's aspect outranks the codec's, but it describes only the first frame size.
+            resized = (frame.width, frame.height) != self._size
+            yield index, self._convert(frame, codec.sample_aspect_ratio if resized else self._pixel_aspect)
+
+    def _open(self) -> None:
+        self.close()
+        # Opened by descriptor, so that FFmpeg sees no name: content alone decides the format.
+        file = self._opened.enter_context(open(os.open(self._path, os.O_RDONLY), "rb"))  # noqa: SIM115
+        self._bytes = os.fstat(file.fileno()).st_size
+        try:
+            container = self._opened.enter_context(av.open(file, "r", options=OPEN_OPTIONS, metadata_errors="ignore"))
+        except av.FFmpegError as error:
+            raise ReelError(f"not a video in a supported format, or cut short ({error.strerror})") from error
+        if is_cut_short(file, container.format.name):
+            raise ReelError("the file is cut short, like an unfinished download")
+        streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+        if not streams:
+            raise ReelError("the file holds no video")
+        self._container = container
+        self._stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+        for stream in container.streams:
+            stream.discard = Discard.default if stream is self._stream else Discard.all
+        codec = self._stream.codec_context
+        if codec is None:
+            raise ReelError("FFmpeg has no decoder for its codec")
+        check_frame_size(codec.width, codec.height)
+        codec.options = dict(DECODER_OPTIONS)
+        codec.thread_count, codec.thread_type = self._threads, av.codec.context.ThreadType.AUTO
+
+    def _demux(self) -> Iterator[av.Packet]:
+        for packet in self._container.demux(self._stream):
+            self._tick()
+            if packet.size:
+                yield packet
+
+    def _packets(self) -> Iterator[av.Packet]:
+        return self._demux() if self._held is None else iter(self._held)
+
+    def _scan(self) -> None:
+        """Read every packet's time and flags, and from them which packet gives which displayed frame."""
+        self._open()
+        stream, codec = self._stream, self._stream.codec_context
+        self._size, self._pixel_aspect = (codec.width, codec.height), stream.sample_aspect_ratio
+        self._convert = Converter(codec.name)
+        self._time_base = float(stream.time_base or 0)
+        self._period = float(1 / (stream.guessed_rate or Fraction(DEFAULT_RATE)))
+        self._held = list(self._demux()) if self._bytes <= HELD_BYTES else None
+        facts = array("q")
+        for packet in self._packets():
+            stamp = packet.pts if packet.pts is not None else packet.dts
+            facts.extend((NO_TIME if stamp is None else stamp, packet.is_keyframe, packet.is_discard))
+            last_duration = packet.duration
+        if not facts:
+            raise ReelError("the video has no frames")
+        stamps, is_key, is_hidden = np.array(facts).reshape(-1, 3).T
+        self._stamps, self._keys = stamps, np.flatnonzero(is_key)
+        self._first = int(self._keys[0]) if len(self._keys) else 0
+        shown = self._first + np.flatnonzero(is_hidden[self._first :] == 0)
+        self._packet_of = shown[np.argsort(stamps[shown], kind="stable")]
+        self._last_period = (last_duration or 0) * self._time_base
+        timed = self._set_times(stamps[self._packet_of])
+        self._can_skip = bool(
+            timed
+            and codec.codec.canonical_name in SKIPPABLE_CODECS
+            and len(self._keys)
+            and stamps[self._packet_of[0]] >= stamps[self._first]
+            and (np.diff(stamps[self._keys]) > 0).all()
+            and not (codec.has_b_frames and self._container.format.name in ("avi", "asf"))  # no display times
+        )
+
+    def _set_times(self, stamps: np.ndarray) -> bool:
+        """Take the frames' times from ascending `stamps`, or from the frame rate where any is missing or repeated."""
+        if not len(stamps):
+            raise ReelError("the video has no frame that can be decoded")
+        timed = bool(self._time_base and stamps[0] != NO_TIME and (np.diff(stamps) > 0).all())
+        self.times = (stamps - stamps[0]) * self._time_base if timed else np.arange(len(stamps)) * self._period
+        self.duration = float(self.times[-1]) + ((timed and self._last_period) or self._period)
+        return timed
+
+    def _skipping(self, codec: av.VideoCodecContext, wanted: Sequence[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+        targets = self._packet_of[list(wanted)]
+        groups = np.searchsorted(self._keys, targets, "right") - 1
+        groups -= self._stamps[targets] < self._stamps[self._keys[groups]]  # an open group's leading frames
+        needed = np.zeros(len(self._stamps) + 1, bool)
+        for start, target in dict(sorted(zip(self._keys[groups].tolist(), targets.tolist(), strict=True))).items():
+            needed[start : target + 1] = True
+        expected = zip(wanted, self._stamps[targets].tolist(), strict=True)
+        index, stamp = next(expected, (None, None))
+        try:
+            for frame in self._decode_stretches(codec, needed.tolist(), set(targets.tolist())):
+                if index is not None and frame.pts == stamp:
+                    yield index, frame
+                    index, stamp = next(expected, (None, None))
+            if index is None:
+                return
+        except (av.FFmpegError, Recounted):
+            pass
+        self._can_skip, codec.skip_frame = False, "DEFAULT"
+        raise Recounted
+
+    def _decode_stretches(
+        self, codec: av.VideoCodecContext, needed: list[bool], targets: set[int]
+    ) -> Iterator[av.VideoFrame]:
+        """Decode each run of `needed` packets. Raise `Recounted` where the packets' times or flags prove wrong."""
+        unwanted = "NONREF" if codec.name == "h264" else "DEFAULT"
+        stamps = self._stamps.tolist()
+        start, latest = None, NO_TIME
+        for number, packet in zip(range(max(targets, default=-1) + 1), self._packets(), strict=False):
+            if not needed[number]:
+                continue
+            self._tick()
+            packet.pts = stamps[number]
+            start = packet.pts if start is None else start
+            codec.skip_frame = "DEFAULT" if number in targets else unwanted
+            frames = codec.decode(packet)
+            if not needed[number + 1]:
+                frames += codec.decode(None)
+            for frame in frames:
+                if frame.pts is None or frame.pts <= latest or (frame.pts == start and not frame.key_frame):
+                    raise Recounted
+                latest = frame.pts
+                yield frame
+            if not needed[number + 1]:
+                codec.flush_buffers()
+                start = None
+
+    def _in_order(self, codec: av.VideoCodecContext, wanted: Sequence[int]) -> Iterator[tuple[int, av.VideoFrame]]:
+        chosen, stamps, damaged = set(wanted), array("q"), 0
+        for number, packet in enumerate(chain(self._packets(), [None])):
+            if number < self._first:
+                continue
+            self._tick()
+            try:
+                frames = codec.decode(packet)
+            except av.FFmpegError as error:
+                damaged += 1
+                if damaged > max(1, DAMAGED_SHARE * len(self._stamps)):
+                    raise ReelError(f"the video is damaged ({error.strerror})") from error
+                continue
+            for frame in frames:
+                if len(stamps) in chosen:
+                    yield len(stamps), frame
+                stamps.append(NO_TIME if frame.pts is None else frame.pts)
+        if len(stamps) != len(self.times):
+            if self._counted:
+                raise ReelError("the video gives a different number of frames each time it is decoded")
+            self._counted = True
+            self._set_times(np.sort(stamps))
+            raise Recounted
