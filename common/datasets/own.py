@@ -3,6 +3,7 @@
 import re
 from functools import cached_property
 
+from ..errors import ReelError
 from ..records import SPLITS, Clip, Question
 from .files import files_ending, some
 from .questions import ANSWERED, ASKED
