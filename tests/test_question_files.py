@@ -96,6 +96,11 @@ def test_malformed_files_are_named_with_the_place(tmp_path, name, content, messa
         read_dataset("mine", write(tmp_path, {name: content, "a.mp4": ""}))
 
 
+@pytest.mark.parametrize("text", ["what is×x", "what is→ it", "what isи語П"])
+def test_utf8_is_not_taken_for_a_code_page(tmp_path, text):
+    assert read(tmp_path / "q.csv", f"{HEAD}b,{text},yes\n") == [("b", text, "yes")]
+
+
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("reelqa.common.datasets.files.MAX_TEXT_FILE_BYTES", 10)
     with pytest.raises(ReelError, match="the limit is 10"):

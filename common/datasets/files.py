@@ -34,9 +34,11 @@ def read_text(path: Path) -> str:
 
     with reading(path):
         # threshold: rows of ids and numbers look like noise to the detector, which must not refuse them for that.
-        match = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False).best()
-    if match is None:
+        matches = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False)
+    if not matches:
         raise ReelError(f"{path}: this is not text in a known encoding; save it as UTF-8")
+    # Not `best()`, which ranks by how much like prose the result is and so turns a UTF-8 "3×4" into "3Ã—4".
+    match = min(matches, key=lambda match: match.encoding == "cp1252")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -40,7 +40,7 @@ class Columns(NamedTuple):
 
     def lacking(self, where: object, headers: Iterable[Sequence[Any]]) -> NoSuchColumns:
         """The error that shows the nearest thing to a header among these."""
-        header = max(headers, key=lambda cells: (len(self.find(cells)), len(cells)), default=[])
+        header = max(headers, key=lambda cells: len(cells) if self.find(cells) else 0, default=[])
         lacks = " or ".join(name for name in self.required if name not in self.find(header))
         found = ", ".join(str(cell) for cell in header)[:200]
         return NoSuchColumns(
