@@ -79,3 +79,10 @@ class Dataset:
 def normalise_answer(answer: str) -> str:
     """The form in which answers are compared: case and spacing make no difference."""
     return " ".join(answer.lower().split())
+
+
+def is_correct(prediction: str | None, answer: str | None) -> bool:
+    """Exact match, but for case, spacing and a sentence's final full stop."""
+    if prediction is None or answer is None:
+        return False
+    return normalise_answer(prediction).rstrip(" .") == normalise_answer(answer).rstrip(" .")

@@ -1,0 +1,90 @@
+"""What both recipes of the diffusion head share: their settings, the condition, and the denoising blocks."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from ..common.errors import ReelError
+from .config import LoopConfig, fraction, positive
+from .layers import Attention, Memory, feed_forward, sinusoids
+
+FRAMES = 16  # rows of each kind of feature
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionConfig(LoopConfig):
+    """The defaults are the paper's."""
+
+    language_model: str = "FacebookAI/roberta-base"
+    frozen_layers: int = 0  # of the language model, from the bottom
+    max_tokens: int = positive(20)
+    max_answers: int = positive(4000)
+    heads: int = positive(8)
+    dropout: float = fraction(0.1)
+    output_dropout: float = fraction(0.3)
+    label_smoothing: float = fraction(0.0)
+    denoiser: bool = True
+    blocks: int = 0  # N; 0 takes the paper's number for the data set
+    intensity: bool = True  # tell the denoiser the step
+    alpha: float = 1.0  # Eq. 22
+    loss: Literal["kl", "mse"] = "kl"
+    schedule: Literal["cosine", "linear"] = "cosine"
+    sampler: Literal["ddim", "ddpm"] = "ddim"
+    scale: float = positive(0.5)  # lambda
+    steps: int = positive(50)  # T
+    sampling_steps: int = 0  # 0 takes all T
+    classifier_share: float = fraction(0.0)  # the classifier's part in the final estimate
+
+    def __post_init__(self) -> None:
+        if self.sampling_steps > self.steps:
+            raise ReelError(f"sampling_steps={self.sampling_steps} is more than steps={self.steps}")
+        if self.max_tokens < 5:
+            raise ReelError(f"max_tokens={self.max_tokens} leaves no room for the question; it must be at least 5")
+
+
+class Condition(NamedTuple):
+    """What a network draws from video and question, once per question."""
+
+    tokens: Tensor  # [B, M, D]
+    mask: Tensor | None  # [B, M]
+    logits: Tensor  # [B, A]: the auxiliary classifier, Eq. 13
+    attention: Tensor | None = None  # [B, rows]: how much each row of the video was used
+    answers: Tensor | None = None  # [A, D]: the answers' embeddings, where they are tied
+
+
+class DenoisingBlock(nn.Module):
+    """Eq. 18 and 19, with the norms first (Figure 4)."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads, dropout)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), feed_forward(width, dropout))
+
+    def forward(self, x: Tensor, memory: Memory, mask: Tensor | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), memory, mask)
+        return x + self.feed_forward(x)
+
+
+class Denoiser(nn.Module):
+    """The blocks between the answer encoder and decoder. One query token attends to the unpooled condition."""
+
+    intensities: Tensor
+
+    def __init__(self, width: int, config: DiffusionConfig) -> None:
+        super().__init__()
+        if width % config.heads:
+            raise ReelError(f"heads={config.heads} does not divide the width, {width}")
+        self.register_buffer("intensities", sinusoids(config.steps, width) * config.intensity, persistent=False)
+        self.blocks = nn.ModuleList(DenoisingBlock(width, config.heads, config.dropout) for _ in range(config.blocks))
+        self.norm = nn.LayerNorm(width)
+
+    def memories(self, condition: Condition) -> list[Memory]:
+        return [block.get_submodule("attention").memory(condition.tokens) for block in self.blocks]  # type: ignore[operator]
+
+    def forward(self, encoded: Tensor, t: Tensor | int, memories: list[Memory], mask: Tensor | None) -> Tensor:
+        """[B, D] to [B, D]."""
+        x = (encoded + self.intensities[t])[:, None]
+        for block, memory in zip(self.blocks, memories, strict=True):
+            x = block(x, memory, mask)
+        return self.norm(x[:, 0])

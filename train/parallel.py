@@ -1,0 +1,65 @@
+"""Data parallelism under torchrun. With one process, each function here does the plain thing."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from ..common.errors import ReelError
+from ..common.ranks import Rank, current_rank
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    rank = current_rank()
+    if rank.world == 1 or distributed.is_initialized():
+        yield
+        return
+    if "MASTER_ADDR" not in os.environ:
+        raise ReelError(f"this is one of {rank.world} tasks, but MASTER_ADDR is not set: start training with torchrun")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, rank=rank.number, world_size=rank.world, timeout=timedelta(hours=1))
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+def place() -> Rank:
+    return Rank(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else Rank()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [value] * place().world
+    if len(values) > 1:
+        distributed.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do something on the first rank only. Every rank gets its result, or its error."""
+    outcome: Any = None
+    try:
+        outcome = work() if place().number == 0 else None
+    except ReelError as error:
+        outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, ReelError):
+        raise outcome
+    return outcome
+
+
+def shared_map(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+    """`work(items)`, with each item done by exactly one rank."""
+    rank = place()
+    share = items[rank.number :: rank.world]
+    parts = gather(work(share) if share else [])
+    return [parts[index % rank.world][index // rank.world] for index in range(len(items))]

@@ -1,0 +1,49 @@
+"""Questions and their videos as tensors, for the heads that choose from a vocabulary."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common.records import Question
+from .batching import bucketed, padded
+from .denoiser import FRAMES
+from .head import Batch
+from .roberta import Roberta
+from .videos import Videos
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionBatches:
+    questions: Sequence[Question]
+    tokens: Sequence[tuple[int, ...]]
+    columns: Mapping[str, Tensor]  # anything else that has a row per question
+    videos: Videos
+    blind: bool
+    batch_size: int
+    pad: int
+    stored: Roberta | None  # where it holds its frozen layers' output for these questions
+
+    def plan(self, random: np.random.Generator) -> list[list[int]]:
+        return bucketed([len(ids) for ids in self.tokens], self.batch_size, random)
+
+    def weight(self, items: Sequence[int]) -> int:
+        return len(items)
+
+    def batch(self, items: Sequence[int]) -> Batch:
+        """Features are read from the mapped shards for each batch, so the cache may be larger than memory."""
+        tokens = [self.tokens[item] for item in items]
+        ids = torch.from_numpy(padded(tokens, self.pad))
+        batch = {"ids": ids, "mask": ids != self.pad}
+        if self.stored:
+            batch["lower"] = self.stored.stored(tokens)
+        for kind, spec in self.videos.specs.items():
+            if self.blind:
+                batch[kind] = torch.zeros(len(items), FRAMES, spec.dim, dtype=torch.float16)
+            else:
+                rows = [self.videos.fixed(kind, self.questions[item].clip_ids, FRAMES) for item in items]
+                batch[kind] = torch.from_numpy(np.stack(rows))
+        index = torch.tensor(items)
+        return batch | {name: column[index] for name, column in self.columns.items()}

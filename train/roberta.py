@@ -1,0 +1,64 @@
+"""RoBERTa, with all or only its top layers fine-tuned."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from .batching import cut
+
+STORE_BYTES = 4 * 2**30
+
+
+class Roberta(nn.Module):
+    def __init__(self, model: Any, frozen_layers: int) -> None:
+        """With `frozen_layers` above 0, the embeddings are frozen as well."""
+        super().__init__()
+        model.pooler = None
+        self.model = model
+        self.width: int = model.config.hidden_size
+        self.frozen = min(frozen_layers, len(model.encoder.layer))
+        self._stored: dict[tuple[int, ...], Tensor] = {}
+        for module in self._frozen_modules():
+            module.requires_grad_(False)
+
+    def _frozen_modules(self) -> list[nn.Module]:
+        return [self.model.embeddings, *self.model.encoder.layer[: self.frozen]] if self.frozen else []
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen_modules():
+            module.eval()  # without dropout, their output depends on the text alone and can be stored
+        return self
+
+    def _run(self, layers: Sequence[nn.Module], hidden: Tensor, mask: Tensor) -> Tensor:
+        for layer in layers:
+            hidden = layer(hidden, mask[:, None, None])
+        return hidden
+
+    def lower(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """[B, L] to [B, L, D]: the embeddings and the frozen layers."""
+        return self._run(self.model.encoder.layer[: self.frozen], self.model.embeddings(input_ids=ids), mask)
+
+    def upper(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        return self._run(self.model.encoder.layer[self.frozen :], hidden, mask)
+
+    def store(self, questions: Sequence[tuple[int, ...]], advance: Any = lambda count: None) -> bool:
+        """On a CPU, run the frozen layers once per distinct question, if the outputs fit. A GPU just runs them."""
+        new = [ids for ids in dict.fromkeys(questions) if ids not in self._stored]
+        size = sum(map(len, [*new, *self._stored])) * self.width * 4
+        if not self.frozen or next(self.parameters()).is_cuda or size > STORE_BYTES:
+            return False
+        lengths = [len(ids) for ids in new]
+        for items in cut(range(len(new)), lengths, lambda count, _: count <= 128):
+            ids = pad_sequence([torch.tensor(new[item]) for item in items], True, self.model.config.pad_token_id)
+            mask = torch.arange(ids.shape[1]) < torch.tensor([lengths[item] for item in items])[:, None]
+            for item, hidden in zip(items, self.lower(ids, mask), strict=True):
+                self._stored[new[item]] = hidden[: lengths[item]]
+            advance(len(items))
+        return True
+
+    def stored(self, questions: Sequence[tuple[int, ...]]) -> Tensor:
+        return pad_sequence([self._stored[ids] for ids in questions], True)

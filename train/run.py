@@ -1,0 +1,101 @@
+"""A run: the folder with a model's settings, vocabulary, tokenizer, feature specs, weights and scores."""
+
+import itertools
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..cache import FeatureSpec
+from ..common.errors import ReelError
+from ..common.files import TEMPORARY, check_format, read_json, write_json
+
+if TYPE_CHECKING:
+    from .head import Head
+
+FORMAT = 1
+RECORD = "run.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    folder: Path
+    head: str
+    recipe: str
+    settings: dict[str, Any]
+    features: list[FeatureSpec]
+    dataset: str  # NAME@FOLDER_ID
+    questions_digest: str
+    data_digest: str
+    skip_missing: bool
+    history: list[dict[str, Any]] | None = None  # this and the calibration are set when training has finished
+    calibration: list[float] | None = None
+
+    @classmethod
+    def open(cls, folder: "Path | str | Run", finished: bool = True) -> "Run":
+        if isinstance(folder, Run):
+            return folder
+        folder = Path(folder)
+        if not (folder / RECORD).is_file():
+            raise ReelError(f"{folder} is not a run: it has no {RECORD}. `reelqa train` prints its run's folder.")
+        record = read_json(folder / RECORD)
+        check_format(record.pop("format", None), FORMAT, folder / RECORD)
+        run = cls(folder=folder, **record | {"features": [FeatureSpec(**spec) for spec in record["features"]]})
+        if finished and run.history is None:
+            raise ReelError(
+                f"{folder} has not finished training. Continue with `reelqa train --resume --out {folder}`."
+            )
+        return run
+
+    def save(self, **changes: Any) -> "Run":
+        run = replace(self, **changes)
+        record = asdict(run)
+        write_json(record.pop("folder") / RECORD, {"format": FORMAT, **record})
+        return run
+
+    @property
+    def specs(self) -> dict[str, FeatureSpec]:
+        return {spec.kind: spec for spec in self.features}
+
+    def load(self, device: str = "auto", **changes: Any) -> "Head":
+        """The trained head, with any settings changed. It needs no download of its language model."""
+        from ..common.device import pick_device
+        from .heads import HEADS
+        from .loop import WEIGHTS
+        from .weights import load_tensors
+
+        kind = HEADS[self.head]
+        weights, _ = load_tensors(self.folder / WEIGHTS)
+        head = kind.restore(kind.recipes[self.recipe].updated(self.settings | changes), self.folder, self.specs)
+        head.load_state_dict(weights)
+        return head.to(pick_device(device)).eval()
+
+
+def is_vacant(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and all(name.endswith(TEMPORARY) for name in os.listdir(folder)))
+
+
+def claim_folder(out: Path | None, label: str) -> Path:
+    """Make the run's folder: `out`, or the next free number under runs/. No run is ever overwritten."""
+    try:
+        if out is not None:
+            out.mkdir(parents=True, exist_ok=True)
+            return out
+        for number in itertools.count(1):
+            try:
+                (folder := Path("runs", f"{label}-{number}")).mkdir(parents=True)
+                break
+            except FileExistsError:
+                continue
+    except OSError as error:
+        raise ReelError(f"cannot make the run's folder {error.filename}: {error.strerror}") from error
+    return folder
+
+
+def latest_unfinished(head: str | None) -> Path:
+    records = sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda path: path.parent.stat().st_mtime, reverse=True)
+    for record in records:
+        run = Run.open(record.parent, finished=False)
+        if run.history is None and head in (None, run.head):
+            return run.folder
+    raise ReelError("there is no unfinished run under runs/ to resume. Name its folder with --out.")
