@@ -16,14 +16,20 @@ KINDS = {
 DRINKS = ("tea", "milk", "water", "coffee")
 EMOTIONS = {"Happiness": "happy", "Sadness": "sad", "Anger": "angry", "Fear": "afraid"}
 COLORS = {"red": (210, 30, 30), "green": (30, 170, 50), "blue": (30, 60, 210), "yellow": (230, 215, 40)}
-MOTIONS = ("stays still", "moves sideways", "moves up", "keeps flashing")
+# The wall's offset in pixels (down, right) in each frame. I3D tells these apart far better than it does directions.
+MOTIONS = {
+    "stays still": [(0, 0)] * 4,
+    "slides sideways": [(0, 0), (0, 8), (0, 16), (0, 24)],
+    "shakes gently": [(0, 0), (3, 0)] * 2,
+    "keeps flashing": [(0, 0)] * 4,
+}
 ANSWERS = {
     "S": [f"Anna wants {drink}." for drink in DRINKS],
     "M": [f"Anna is {feeling}." for feeling in EMOTIONS.values()],
     "B": [f"Anna wears {color}." for color in COLORS],
     "V": [f"It {motion}." for motion in MOTIONS],
 }
-SIDE, FRAMES, STEP = 192, 4, 10  # STEP: pixels that the wall moves a frame
+SIDE, FRAMES = 192, 4
 SHOTS_A_SCENE = 8
 
 
@@ -87,20 +93,19 @@ def _figure(number: int, margin: int = 0) -> tuple[int, int, int, int]:
 
 
 def _wall(rng: np.random.Generator) -> np.ndarray:
-    """[SIDE, SIDE] blobs that wrap around and favour no direction, so that one frame says nothing of the motion."""
+    """[SIDE, SIDE] speckles that wrap around and favour no direction, so that one frame says nothing of the motion."""
     frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(SIDE)] * 2))
-    smooth = np.fft.ifft2(np.fft.fft2(rng.normal(size=(SIDE, SIDE))) * np.exp(-((frequency * 28) ** 2))).real
+    smooth = np.fft.ifft2(np.fft.fft2(rng.normal(size=(SIDE, SIDE))) * np.exp(-((frequency * 6) ** 2))).real
     return 128 + 100 * np.tanh(2 * smooth / smooth.std())
 
 
 def _film(wall: np.ndarray, motion: int, rng: np.random.Generator) -> list[bytes]:
-    start, negative = rng.integers(SIDE, size=2), rng.integers(2)
-    shades = np.array(list(COLORS.values())) + rng.integers(-15, 16, size=(4, 3))
-    step = np.array([(0, 0), (0, STEP), (-STEP, 0), (0, 0)][motion])
+    start = rng.integers(SIDE, size=2)
+    shades = np.array(list(COLORS.values())) + rng.integers(-6, 7, size=(4, 3))
     jpegs = []
-    for frame in range(FRAMES):
-        grey = np.roll(wall, start + frame * step, (0, 1))
-        if (negative + frame * (motion == 3)) % 2:  # any wall may be the negative; a flashing one alternates
+    for frame, offset in enumerate(list(MOTIONS.values())[motion]):
+        grey = np.roll(wall, start + offset, (0, 1))
+        if motion == 3 and frame % 2:  # the speckles' negative is just more speckles
             grey = 256 - grey
         image = Image.fromarray(grey.astype(np.uint8)).convert("RGB")
         for number, shade in enumerate(shades.tolist()):
