@@ -48,6 +48,21 @@ def make_timm(folder: Path, architecture: str = "resnet10t", seed: int = 0, size
     return folder
 
 
+def make_i3d(file: Path, seed: int = 0) -> Path:
+    """Write random weights with the names and shapes of `rgb_imagenet.pt`. I3D has no smaller form."""
+    from reelqa.extract.i3d import units
+
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for name, outputs, inputs, size in units():
+        kernel = torch.randn(outputs, inputs, size, size, size, generator=generator)
+        weights[f"{name}.conv3d.weight"] = kernel * (2 / kernel[0].numel()) ** 0.5
+        for part, middle in {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}.items():
+            weights[f"{name}.bn.{part}"] = middle + torch.rand(outputs, generator=generator) * 0.2 - 0.1
+    file.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(weights, file)
+    return file
+
+
 def _save(model: torch.nn.Module, file: Path) -> None:
     # Fresh biases and norms are all 0 or 1, which would hide a mistake in folding them.
     state = model.state_dict()
