@@ -1,5 +1,6 @@
 """Sending the shares of an extraction to a Dask cluster, through joblib. Its workers must see the same paths."""
 
+import pickle
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,7 +40,7 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
         client.subscribe_topic(topic, lambda event: advance(event[1]))
         world = len(client.nthreads())
         # Pickled once here: Dask would otherwise walk through every question of every share.
-        job = joblib.externals.cloudpickle.dumps((request, dataset))
+        job = pickle.dumps((request, dataset))
         shares = (joblib.delayed(_on_worker)(job, Rank(number, world), topic) for number in range(world))
         return sum(joblib.Parallel(n_jobs=max(world, 2), batch_size=1)(shares), Summary())
 
@@ -47,7 +48,7 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
 def _on_worker(job: bytes, rank: Rank, topic: str) -> Summary:
     from distributed import get_worker
 
-    request, dataset = joblib.externals.cloudpickle.loads(job)
+    request, dataset = pickle.loads(job)
     if not dataset.root.is_dir():
         raise ReelError(f"a Dask worker cannot see {dataset.root}: videos and cache must be on a shared file system")
     worker: Any = get_worker()
@@ -64,7 +65,6 @@ def _on_worker(job: bytes, rank: Rank, topic: str) -> Summary:
         yield advance
 
     try:
-        summary = extract_share(request, dataset, rank, Machine(worker.state.nthreads), report)
+        return extract_share(request, dataset, rank, Machine(worker.state.nthreads), report)
     except KeyboardInterrupt:
         return Summary()
-    return summary

@@ -34,13 +34,17 @@ class Converter:
         pixels = self._rgb(frame)
         width, height = max(round(frame.width * (pixel_aspect or 1)), 1), frame.height
         check_frame_size(width, height)
-        if self._matrix is None:
-            stored = frame.side_data.get("DISPLAYMATRIX")
-            self._matrix = np.eye(3) if stored is None else np.frombuffer(bytes(stored), np.int32).reshape(3, 3)
-        (a, b), (c, d) = self._matrix[:2, :2].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+        (a, b), (c, d) = self.orient_like(frame)[:2, :2].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
         if abs(b) > abs(a):
             pixels, width, height, a, d = pixels.transpose(1, 0, 2), height, width, c, b
         return Picture(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1], width, height)
+
+    def orient_like(self, frame: av.VideoFrame) -> np.ndarray:
+        """The video's display matrix, which the first frame given decides."""
+        if self._matrix is None:
+            stored = frame.side_data.get("DISPLAYMATRIX")
+            self._matrix = np.eye(3) if stored is None else np.frombuffer(bytes(stored), np.int32).reshape(3, 3)
+        return self._matrix
 
     def _rgb(self, frame: av.VideoFrame) -> np.ndarray:
         if frame.color_trc in HDR:

@@ -1,9 +1,10 @@
 """A pool of decoder processes, in which a hang or a crash costs one video.
 
-They are plain subprocesses: unlike multiprocessing's, they import no `__main__`, start inside a Dask worker, and
-can be killed one at a time.
+One plain subprocess imports the libraries and forks the decoders. Unlike multiprocessing's, they import no `__main__`,
+start inside a Dask worker, and can be killed one at a time.
 """
 
+import importlib.util
 import os
 import pickle
 import queue
@@ -12,8 +13,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -21,6 +23,7 @@ from typing import Any
 
 from ..cache import FeatureSpec
 from ..common.errors import ReelError
+from ..common.progress import note
 from ..common.records import Person
 from .sampling import Chunk
 
@@ -28,13 +31,14 @@ TIME_LIMIT = 60.0  # seconds that a decoder may go without progress
 START_SECONDS = 600.0  # a cold network file system can be slow to import torch
 QUEUED_PER_WORKER = 48  # messages; a short video is three, and about 2.4 MB
 QUIET_SECONDS = 0.2
+NVDEC_SESSIONS = 10  # per GPU; an H100 has seven engines
 # Loads this very copy of the package, whether it is installed or a checkout under any name.
 LAUNCH = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("{package}", sys.argv[1])
 sys.modules["{package}"] = importlib.util.module_from_spec(spec)
 from {package}.extract.worker import main
-main(int(sys.argv[2]))
+main()
 """.format(package=__name__.partition(".")[0])
 
 
@@ -54,42 +58,63 @@ class Job:
     people: Sequence[Person] = ()
 
 
+class Lost(Exception):
+    """A decoder hung or crashed, and is gone."""
+
+
+def has_nvdec() -> bool:
+    return os.environ.get("REELQA_NVDEC") != "0" and importlib.util.find_spec("PyNvVideoCodec") is not None
+
+
+class Forker:
+    """The process that forks decoders. When its socket closes, however the parent ended, it kills them and exits."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", LAUNCH, str(Path(__file__).resolve().parents[1] / "__init__.py")],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                process_group=0,  # Ctrl-C reaches only the parent, which ends things in order
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
+            )
+
+    def fork(self, count: int = 1, gpu: int | None = None) -> list[socket.socket]:
+        """Sockets to a new process that serves each in a thread."""
+        ours, theirs = zip(*(socket.socketpair() for _ in range(count)), strict=True)
+        with suppress(OSError):  # reading from the sockets will show it
+            socket.send_fds(self._socket, [bytes([0 if gpu is None else gpu + 1])], [end.fileno() for end in theirs])
+        for end in theirs:
+            end.close()
+        return list(ours)
+
+    def kill(self, pid: int) -> None:
+        if self._process.poll() is None:  # it reaps no child until it ends, so the number is still that child's
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        try:
+            self._process.wait(2)
+        except subprocess.TimeoutExpired:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+
 class Decoder:
-    """One process, started when first needed and again after it is lost."""
+    """The parent's end of one decoder's socket."""
 
-    def __init__(self, time_limit: float, threads: int) -> None:
-        self._time_limit, self._threads = time_limit, threads
-        self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
-        self._closed = False
-
-    def launch(self) -> None:
-        with self._lock:
-            if self._process or self._closed:
-                return
-            self._socket, theirs = socket.socketpair()
-            with theirs:
-                theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
-                package = Path(__file__).resolve().parents[1] / "__init__.py"
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", LAUNCH, str(package), str(theirs.fileno())],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    process_group=0,  # Ctrl-C reaches only the parent, which ends things in order
-                    env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
-                )
-            self._channel = self._socket.makefile("rwb")
-            self._ready = False
+    def __init__(self, forker: Forker, connection: socket.socket, time_limit: float, threads: int) -> None:
+        self._forker, self._socket, self._time_limit, self._threads = forker, connection, time_limit, threads
+        self._channel = connection.makefile("rwb")
+        self._pid = 0
 
     def messages(self, job: Job) -> Iterator[Message]:
-        if self._process and self._process.poll() is not None:
-            self._discard()  # it died while idle, which is no fault of this video
-        self.launch()
         try:
-            if not self._ready:
-                self._receive(START_SECONDS)
-                self._ready = True
+            self._pid = self._pid or self._receive(START_SECONDS)
             settings = {spec.kind: spec.settings for spec in job.specs}
             pickle.dump((job.path, settings, job.people, self._threads), self._channel)
             self._channel.flush()
@@ -97,96 +122,116 @@ class Decoder:
                 if message is not Signal.ALIVE:
                     yield message
         except (OSError, EOFError, pickle.UnpicklingError) as error:
-            hung = isinstance(error, TimeoutError)
-            status = self._discard(wait=0 if hung else 1)
-            ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            if not self._ready:
-                raise ReelError(f"a decoder process did not start ({ending})") from error
+            self.close()
+            if not self._pid:
+                raise ReelError("the decoder processes did not start, or were killed") from error
+            self._forker.kill(self._pid)
             stalled = f"the decoder made no progress for {self._time_limit:g} seconds"
-            message = stalled if hung else f"the decoder crashed ({ending})"
+            raise Lost(stalled if isinstance(error, TimeoutError) else "the decoder crashed") from error
         yield message
 
     def _receive(self, seconds: float) -> Any:
         self._socket.settimeout(seconds)
         return pickle.load(self._channel)
 
-    def _discard(self, wait: float = 0) -> int:
-        """End the process, after `wait` seconds in which it may end by itself. Returns its exit status."""
-        with self._lock:
-            process, self._process = self._process, None
-        if process is None:
-            return 0
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(wait)
-        process.kill()
-        with suppress(subprocess.TimeoutExpired):  # one stuck on a dead mount cannot be killed
-            process.wait(5)
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # wakes the thread that is reading
-        for resource in (process.stdin, self._socket, self._channel):
-            with suppress(OSError):
-                resource.close()  # type: ignore[union-attr]
-        return process.returncode or 0
-
-    def kill(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._process:
-                self._process.kill()
-
     def close(self) -> None:
-        self.kill()
-        self._discard()
+        with suppress(OSError):
+            self._channel.close()
+        self._socket.close()
 
 
 class Decoders:
+    """Decodes the jobs given to `start` in the background; `messages` yields the results."""
+
     def __init__(self, count: int, time_limit: float, threads: int = 1) -> None:
-        self._decoders = [Decoder(time_limit, threads) for _ in range(count)]
-        self.closed = False
+        self._count, self._time_limit, self._threads = count, time_limit, threads
+        self._forker = Forker()
+        self._queue: queue.Queue[tuple[Job, Message] | BaseException | None] = queue.Queue(QUEUED_PER_WORKER * count)
+        self._jobs: Iterator[Job] = iter(())
+        self._taking = threading.Lock()
+        self._idle: list[Decoder] = []
+        self._feeding = 0
+        self._closed = self._exhausted = self._nvdec_lost = False
 
-    def start(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Message] | None]:
-        """Begin decoding at once, in the background. The result yields the messages, and None when all is quiet."""
-        messages: queue.Queue[tuple[Job, Message] | BaseException | None]
-        messages = queue.Queue(QUEUED_PER_WORKER * len(self._decoders))
-        taking = threading.Lock()
+    def start(self, jobs: Iterator[Job]) -> None:
+        self._jobs, self._exhausted = jobs, False
+        for _ in range(self._count):
+            self._in_background(self._feed)
 
-        def put(item: tuple[Job, Message] | BaseException | None) -> None:
-            while not self.closed:
-                with suppress(queue.Full):
-                    return messages.put(item, timeout=QUIET_SECONDS)
+    def add_nvdec(self, gpu: int) -> None:
+        """Let a GPU's video engines take jobs too. One process serves them, since each costs a CUDA context."""
+        for connection in self._forker.fork(NVDEC_SESSIONS, gpu):
+            self._in_background(self._feed_nvdec, Decoder(self._forker, connection, self._time_limit, 1))
 
-        def take() -> Job | None:
-            with taking:
-                return None if self.closed else next(jobs, None)
-
-        def feed(decoder: Decoder) -> None:
+    def messages(self) -> Iterator[tuple[Job, Message] | None]:
+        """Each job's messages in order, mixed with those of other jobs, and None whenever all is quiet."""
+        while self._feeding:
             try:
-                while job := take():
-                    for message in decoder.messages(job):
-                        put((job, message))
-                put(None)
-            except BaseException as error:
-                put(error)
-
-        def drain(feeding: int) -> Iterator[tuple[Job, Message] | None]:
-            while feeding:
-                try:
-                    item = messages.get(timeout=QUIET_SECONDS)
-                except queue.Empty:
-                    yield None
-                    continue
-                if isinstance(item, BaseException):
-                    raise item
-                feeding -= item is None
-                yield item
-
-        for decoder in self._decoders:
-            threading.Thread(target=feed, args=(decoder,), daemon=True).start()
-        return drain(len(self._decoders))
+                item = self._queue.get(timeout=QUIET_SECONDS)
+            except queue.Empty:
+                yield None
+                continue
+            if isinstance(item, BaseException):
+                raise item
+            self._feeding -= item is None
+            yield item
 
     def close(self) -> None:
-        self.closed = True
-        for decoder in self._decoders:
-            decoder.kill()  # all at once: each takes a while to release its memory
-        for decoder in self._decoders:
-            decoder.close()
+        if not self._closed:
+            self._closed = True
+            self._forker.close()
+            for decoder in self._idle:
+                decoder.close()
+
+    def _in_background(self, feed: Any, *arguments: object) -> None:
+        def run() -> None:
+            try:
+                feed(*arguments)
+                self._put(None)
+            except BaseException as error:
+                self._put(error)
+
+        self._feeding += 1
+        threading.Thread(target=run, daemon=True).start()
+
+    def _put(self, item: tuple[Job, Message] | BaseException | None) -> None:
+        while not self._closed:
+            with suppress(queue.Full):
+                return self._queue.put(item, timeout=QUIET_SECONDS)
+
+    def _take(self) -> Job | None:
+        with self._taking:
+            job = None if self._closed else next(self._jobs, None)
+            self._exhausted = job is None
+            return job
+
+    def _decode(self, decoder: Decoder, job: Job) -> None:
+        for message in decoder.messages(job):
+            self._put((job, message))
+
+    def _feed(self, job: Job | None = None) -> None:
+        while job := job or self._take():
+            try:
+                decoder = self._idle.pop()
+            except IndexError:
+                decoder = Decoder(self._forker, self._forker.fork()[0], self._time_limit, self._threads)
+            try:
+                self._decode(decoder, job)
+                self._idle.append(decoder)
+            except Lost as cause:
+                self._put((job, str(cause)))
+            job = None
+
+    def _feed_nvdec(self, decoder: Decoder) -> None:
+        with closing(decoder):
+            while not (self._closed or self._exhausted):
+                if self._queue.qsize() > self._queue.maxsize // 4:
+                    time.sleep(QUIET_SECONDS / 4)  # the model is the slower stage, and NVDEC would take time from it
+                elif job := self._take():
+                    try:
+                        self._decode(decoder, job)
+                    except Lost as cause:  # it takes all the sessions with it, so the CPU judges each of their videos
+                        if not (self._nvdec_lost or self._closed):
+                            self._nvdec_lost = True
+                            note(f"NVDEC is off from here on: {cause}.")
+                        return self._feed(job)

@@ -62,14 +62,14 @@ class Extractor:
                 self._decoders = Decoders(1, self._time_limit, min(this_machine(Rank()).cores, MAX_THREADS))
                 weakref.finalize(self, self._decoders.close)
             try:
-                messages = self._decoders.start(iter([Job(str(Path(path).absolute()), self._specs, people)]))
+                self._decoders.start(iter([Job(str(Path(path).absolute()), self._specs, people)]))
                 for spec in self._specs:
                     if spec.kind not in self._backbones:
                         device = pick_devices(self._device)[0]
                         precision = "fp8" if spec.settings["precision"] == "fp8" and has_fp8(device) else "auto"
                         weights = find_weights(spec, self._weights.get(spec.kind))
                         self._backbones[spec.kind] = [Backbone(spec, weights, device, precision)]
-                [(_, outcome)] = filter(None, encode(messages, self._backbones))
+                [(_, outcome)] = filter(None, encode(self._decoders.messages(), self._backbones))
             except BaseException:
                 self.close()
                 raise

@@ -17,7 +17,7 @@ from ..common.records import FOLDER_FPS
 from .integrity import check_file
 from .picture import Picture, check_frame_size, on_white
 from .sampling import uniform_indices
-from .video import Recounted, VideoFile
+from .video import Means, Recounted, VideoFile
 
 T = TypeVar("T")
 FRAME_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
@@ -61,14 +61,14 @@ class FrameFolder:
 Video = VideoFile | FrameFolder
 
 
-def read_video(path: Path, use: Callable[[Video], T], tick: Callable[[], None] = lambda: None, threads: int = 1) -> T:
+def read_video(path: Path, use: Callable[[Video], T], means: Means) -> T:
     """Return `use(video)`, starting it again if the video proves to have other frames than its packets promised.
 
-    `tick` is called at every sign of progress. A ReelError gives the cause, and leaves naming the video to the caller.
+    A ReelError gives the cause, and leaves naming the video to the caller.
     """
     try:
         check_file(path)
-        with closing(FrameFolder(path, tick) if os.path.isdir(path) else VideoFile(path, tick, threads)) as video:
+        with closing(FrameFolder(path, means.tick) if os.path.isdir(path) else VideoFile(path, means)) as video:
             while True:
                 try:
                     return use(video)
@@ -98,6 +98,6 @@ def sample_frames(path: Path | str, count: int = 16) -> np.ndarray:
     if count < 1:
         raise ReelError(f"the number of frames must be at least 1, not {count}")
     try:
-        return read_video(Path(path), sample)
+        return read_video(Path(path), sample, Means())
     except ReelError as error:
         raise ReelError(f"{path}: {error}") from error

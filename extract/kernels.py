@@ -64,14 +64,14 @@ def _attention(qkv, out, WIDTH: tl.constexpr, TOKENS: tl.constexpr, QUERIES: tl.
         _attend(qkv, out, 1 + block * QUERIES, WIDTH, TOKENS, QUERIES, KEYS)
 
 
-def attention(qkv: torch.Tensor, queries: int = 64, keys: int = 64, **launch: int) -> torch.Tensor:
+def attention(qkv: torch.Tensor) -> torch.Tensor:
     """[images, 1 + 64n, 3, heads, 64] -> [images, 1 + 64n, heads * 64].
 
     Library kernels pad 257 tokens to 384 on both sides. With the class token set apart, every tile is full.
     """
     images, tokens, _, heads, _ = qkv.shape
     out = qkv.new_empty(images, tokens, heads * 64)
-    _attention[tokens // queries + 1, heads, images](qkv, out, heads * 64, tokens, queries, keys, **launch)
+    _attention[tokens // 64 + 1, heads, images](qkv, out, heads * 64, tokens, 64, 64)
     return out
 
 
@@ -99,14 +99,13 @@ def linear(
     scale: float,
     out: torch.Tensor,
     bias: torch.Tensor | None = None,
-    tile: tuple[int, int, int] = (128, 128, 128),
-    **launch: int,
 ) -> torch.Tensor:
     """With a bias, out = silu(scale * x @ weight.T + bias); without, out += scale * x @ weight.T. For Hopper."""
-    (m, n, k), rows = (tile[0], tile[1], tile[2] // x.element_size()), len(x)
+    # With small tiles two blocks share a multiprocessor, and one's SiLU hides behind the other's products.
+    m, n, k, rows = 128, 256 if bias is None else 128, 128 // x.element_size(), len(x)
     tiles = map(TensorDescriptor.from_tensor, (x, weight, out), ([m, k], [n, k], [m, n]))
     grid = (triton.cdiv(rows, m) * (len(weight) // n),)
-    _linear[grid](*tiles, bias, scale, rows, *weight.shape, bias is not None, **launch)
+    _linear[grid](*tiles, bias, scale, rows, *weight.shape, bias is not None, num_warps=n // 32, num_stages=3)
     return out
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ..common.errors import ReelError
 from ..common.progress import note, progress
 from ..common.ranks import Rank
 from ..common.records import Clip, Dataset
-from .decoders import Decoders, Job
+from .decoders import Decoders, Job, has_nvdec
 from .integrity import check_file
 from .machine import Machine
 from .specs import find_weights
@@ -23,6 +23,7 @@ from .summary import Summary
 
 HASH_THREADS = 8
 HASH_AHEAD = 64  # videos: few enough that the decoder still finds them in the page cache
+NVDEC_VIDEOS = 500  # fewer are done before it has started
 
 Advance = Callable[[int], None]
 
@@ -40,10 +41,17 @@ class Request:
     time_limit: float
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ClipJob(Job):
-    keys: dict[str, str] = field(default_factory=dict)  # by kind
-    stamp: tuple[int, int] = (0, 0)
+    id: str
+    keys: dict[str, str]  # by kind
+    stamp: tuple[int, int]
+
+    def has_changed(self) -> bool:
+        try:
+            return stamp(self.path) != self.stamp
+        except OSError:
+            return True
 
 
 def extract_share(
@@ -74,8 +82,7 @@ class Share:
         self._sets = {spec.kind: cache.feature_set(spec) for spec in request.specs}
         # Copies of one video are decoded once, for the first clip that needs their key.
         self._taken: dict[str, dict[str, str]] = {kind: {} for kind in self._sets}
-        self._copies: dict[str, list[str]] = {}
-        self._clip_of: dict[Job, str] = {}
+        self._takers: dict[str, tuple[str, ...]] = {}  # for each clip, those decoded for the keys that it lacks
 
     def _lacking(self, clip: Clip, content: str) -> dict[str, str]:
         keys = {kind: feature_key(features.spec, content, clip.people) for kind, features in self._sets.items()}
@@ -110,15 +117,11 @@ class Share:
             else:
                 lacking = self._lacking(clip, content)
                 takers = {kind: self._taken[kind].setdefault(key, clip.id) for kind, key in lacking.items()}
-                if others := [taker for taker in takers.values() if taker != clip.id]:
-                    self._copies[clip.id] = others
+                self._takers[clip.id] = tuple(takers.values())
                 if keys := {kind: key for kind, key in lacking.items() if takers[kind] == clip.id}:
                     specs = [self._sets[kind].spec for kind in keys]
-                    job = ClipJob(self._manifest.path(clip), specs, clip.people, keys, before)
-                    self._clip_of[job] = clip.id
-                    yield job
+                    yield ClipJob(self._manifest.path(clip), specs, clip.people, id=clip.id, keys=keys, stamp=before)
                     continue
-                self.summary.cached += 1
             advance(1)
 
     def fill(self, clips: list[Clip], machine: Machine, advance: Advance) -> None:
@@ -128,18 +131,22 @@ class Share:
             if first := next(jobs, None):  # a folder that was only moved or copied needs no model
                 self._run(chain([first], jobs), len(clips), machine, advance)
         except KeyboardInterrupt:
-            note(f"Interrupted. The {self.summary.done:,} videos done so far are kept; the same command does the rest.")
+            note("Interrupted. The videos done so far are kept, and the same command does the rest.")
             raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        for copy, originals in self._copies.items():
-            causes = [self.summary.failed[original] for original in originals if original in self.summary.failed]
-            if causes and copy not in self.summary.failed:
-                self.summary.failed[copy] = causes[0]
-                if any(copy in taken.values() for taken in self._taken.values()):
-                    self.summary.done -= 1
-                else:
-                    self.summary.cached -= 1
+        self._settle()
+
+    def _settle(self) -> None:
+        """Count each clip that has not failed itself. A copy shares the fate of the clips decoded in its place."""
+        failed = self.summary.failed
+        for clip, takers in self._takers.items():
+            if causes := [failed[taker] for taker in takers if taker in failed]:
+                failed.setdefault(clip, causes[0])
+            elif clip in takers:
+                self.summary.done += 1
+            else:
+                self.summary.cached += 1
 
     def _run(self, jobs: Iterator[Job], count: int, machine: Machine, advance: Advance) -> None:
         request = self._request
@@ -148,7 +155,7 @@ class Share:
         with ExitStack() as stack:
             writers = {kind: stack.enter_context(s.writer(self._manifest.flush)) for kind, s in self._sets.items()}
             decoders = Decoders(workers, request.time_limit, threads=max(machine.cores // workers, 1))
-            messages = stack.enter_context(closing(decoders)).start(jobs)
+            stack.enter_context(closing(decoders)).start(jobs)
             # Imported only now, so that the decoders start up meanwhile.
             from .backbones import Backbone, pick_devices
             from .encoder import encode
@@ -158,19 +165,20 @@ class Share:
             for spec in request.specs:
                 weights = find_weights(spec)
                 backbones[spec.kind] = [Backbone(spec, weights, device, request.precision) for device in devices]
-            for finished in encode(messages, backbones):
+            for device in devices:
+                if device.type == "cuda" and count >= NVDEC_VIDEOS and has_nvdec():
+                    decoders.add_nvdec(device.index)
+            for finished in encode(decoders.messages(), backbones):
                 if finished:
                     job, outcome = finished
                     assert isinstance(job, ClipJob)
-                    clip = self._clip_of.pop(job)
-                    if isinstance(outcome, str) or _has_changed(job):
-                        self.summary.failed[clip] = (
-                            outcome if isinstance(outcome, str) else "it changed while being read"
-                        )
+                    if isinstance(outcome, str):
+                        self.summary.failed[job.id] = outcome
+                    elif job.has_changed():
+                        self.summary.failed[job.id] = "it changed while being read"
                     else:
                         for kind, rows in outcome.items():
                             writers[kind].add(job.keys[kind], rows)
-                        self.summary.done += 1
                 advance(bool(finished))
                 for writer in writers.values():
                     writer.publish_if_due()
@@ -180,10 +188,3 @@ class Share:
             folder = next(folder for folder in (features.folder, *features.folder.parents) if folder.exists())
             if not os.access(folder, os.W_OK):
                 raise ReelError(f"cannot write to {folder}: it is read-only. Give another cache with --cache.")
-
-
-def _has_changed(job: ClipJob) -> bool:
-    try:
-        return stamp(job.path) != job.stamp
-    except OSError:
-        return True

@@ -8,6 +8,7 @@ import os
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..common.errors import ReelError
 from ..common.limits import MAX_FRAME_PIXELS
 from .convert import Converter
 from .integrity import is_cut_short
+from .nvdec import Nvdec, Unsuitable
 from .picture import Picture, check_frame_size
 
 # Playlists and scripts (HLS, DASH, concat) are left out and no protocol is allowed, so content opens nothing else.
@@ -41,11 +43,20 @@ class Recounted(Exception):
     """The frames given so far may be wrong. The video's `times` are now mended: choose and read again."""
 
 
+@dataclass(frozen=True)
+class Means:
+    """What a reader has to work with."""
+
+    tick: Callable[[], None] = lambda: None  # called at every sign of progress
+    threads: int = 1
+    nvdec: Nvdec | None = None
+
+
 class VideoFile:
     """`times` holds each displayed frame's start in seconds, from 0; `duration` is where the last one ends."""
 
-    def __init__(self, path: Path, tick: Callable[[], None], threads: int) -> None:
-        self._path, self._tick, self._threads = path, tick, threads
+    def __init__(self, path: Path, means: Means) -> None:
+        self._path, self._tick, self._threads, self._nvdec = path, means.tick, means.threads, means.nvdec
         self._opened = ExitStack()
         self._counted = False
         try:
@@ -58,7 +69,7 @@ class VideoFile:
         self._opened.close()
 
     def pictures(self, wanted: Sequence[int]) -> Iterator[tuple[int, Picture]]:
-        """Yield the frames with the ascending indices `wanted`. May raise `Recounted`, at most twice for a video."""
+        """Yield the frames with the ascending indices `wanted`. May raise `Recounted`, a few times at most."""
         if self._held is None:
             self._open()
         codec = self._stream.codec_context
@@ -150,6 +161,9 @@ class VideoFile:
         needed = np.zeros(len(self._stamps) + 1, bool)
         for start, target in dict(sorted(zip(self._keys[groups].tolist(), targets.tolist(), strict=True))).items():
             needed[start : target + 1] = True
+        if self._nvdec and self._held and codec.name == "h264" and len(targets):
+            yield from zip(wanted, self._by_nvdec(self._nvdec, self._held, needed, targets), strict=True)
+            return
         expected = zip(wanted, self._stamps[targets].tolist(), strict=True)
         index, stamp = next(expected, (None, None))
         try:
@@ -163,6 +177,23 @@ class VideoFile:
             pass
         self._can_skip, codec.skip_frame = False, "DEFAULT"
         raise Recounted
+
+    def _by_nvdec(
+        self, nvdec: Nvdec, packets: list[av.Packet], needed: np.ndarray, targets: np.ndarray
+    ) -> Iterator[av.VideoFrame]:
+        codec, numbers = self._stream.codec_context, np.flatnonzero(needed).tolist()
+        places = (np.argsort(np.argsort(self._stamps)) + 1).tolist()
+        try:
+            first = codec.decode(packets[numbers[0]]) + codec.decode(None)
+            # Where frames are reordered but their times are not, only FFmpeg's output shows it.
+            if len(first) != 1 or (codec.has_b_frames and places == sorted(places)):
+                raise Unsuitable
+            self._convert.orient_like(first[0])
+            chosen = {places[number]: packets[number] for number in numbers}
+            yield from nvdec.frames(self._stream, chosen, [places[number] for number in targets], first[0])
+        except (Unsuitable, av.FFmpegError):
+            self._nvdec = None
+            raise Recounted from None
 
     def _decode_stretches(
         self, codec: av.VideoCodecContext, needed: list[bool], targets: set[int]
@@ -200,8 +231,10 @@ class VideoFile:
                 frames = codec.decode(packet)
             except av.FFmpegError as error:
                 damaged += 1
-                if damaged > max(1, DAMAGED_SHARE * len(self._stamps)):
-                    raise ReelError(f"the video is damaged ({error.strerror})") from error
+                if damaged > DAMAGED_SHARE * len(self._stamps):
+                    # FFmpeg gives no size for frames past the limit, since it refuses to allocate them.
+                    too_large = "" if self._size[0] else f", or its frames exceed {MAX_FRAME_PIXELS:,} pixels"
+                    raise ReelError(f"the video is damaged ({error.strerror}){too_large}") from error
                 continue
             for frame in frames:
                 if len(stamps) in chosen:

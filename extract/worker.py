@@ -1,11 +1,12 @@
-"""A decoder process. It answers each request on its socket with chunks of pixels, and ends when its parent does."""
+"""The decoder processes: each answers the requests on its sockets with chunks of pixels."""
 
 import os
 import pickle
+import signal
 import socket
-import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,14 @@ from typing import Any
 
 from ..common.errors import ReelError
 from ..common.records import Person
-from .decoders import Signal
+from .decoders import NVDEC_SESSIONS, Signal
 from .frames import Video, read_video
+from .nvdec import Nvdec
 from .sampling import SAMPLERS
+from .video import Means
 
 BEAT_SECONDS = 0.2
-NICENESS = 3  # the process that feeds the GPU must never wait for a core
+NICENESS = 3  # whatever feeds the GPU must never wait for a core
 
 
 def decode(
@@ -26,8 +29,7 @@ def decode(
     settings: Mapping[str, Mapping[str, Any]],
     people: Sequence[Person],
     send: Callable[[object], None],
-    tick: Callable[[], None] = lambda: None,
-    threads: int = 1,
+    means: Means,
 ) -> None:
     """Send the chunks of every kind in `settings`, from one pass over the video."""
 
@@ -39,45 +41,73 @@ def decode(
                 if index in sampler.frames and (chunk := sampler.add(index, picture)):
                     send(chunk)
 
-    read_video(Path(path), sample, tick, threads)
+    read_video(Path(path), sample, means)
 
 
-def _end_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # the parent holds the other end and never writes
-    os._exit(0)
-
-
-def main(descriptor: int) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.nice(NICENESS)
-    import torch
-
-    torch.set_num_threads(1)
-    channel = socket.socket(fileno=descriptor).makefile("rwb")
+def serve(descriptor: int, nvdec: Nvdec | None) -> None:
+    connection = socket.socket(fileno=descriptor)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
+    channel = connection.makefile("rwb")
     sent = 0.0
 
     def send(message: object) -> None:
         nonlocal sent
-        try:
-            pickle.dump(message, channel, protocol=5)
-            channel.flush()
-        except OSError:
-            os._exit(0)
+        pickle.dump(message, channel, protocol=5)
+        channel.flush()
         sent = time.monotonic()
 
     def tick() -> None:
         if time.monotonic() - sent > BEAT_SECONDS:
             send(Signal.ALIVE)
 
-    send(Signal.ALIVE)
-    with suppress(EOFError, OSError):
+    with suppress(EOFError, OSError), connection, channel:  # the parent has no more to ask, or is gone
+        send(os.getpid())
         while True:
             path, settings, people, threads = pickle.load(channel)
             try:
-                decode(path, settings, people, send, tick, threads)
+                decode(path, settings, people, send, Means(tick, threads, nvdec))
                 send(Signal.END)
             except ReelError as error:
                 send(str(error))
             except Exception as error:  # whatever one file provokes costs only that file
                 send(f"the decoder failed ({type(error).__name__}: {error})")
+
+
+def _child(descriptors: list[int], gpu: int | None) -> None:
+    try:
+        if gpu is None:
+            os.nice(NICENESS)
+            return serve(descriptors[0], None)
+        nvdec = Nvdec(gpu)
+        threads = [threading.Thread(target=serve, args=(descriptor, nvdec)) for descriptor in descriptors]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    """Fork a child for each set of sockets that arrives on standard input."""
+    import torch
+
+    torch.set_num_threads(1)
+    control = socket.socket(fileno=0)
+    children = []
+    with suppress(OSError):
+        while (request := socket.recv_fds(control, 1, NVDEC_SESSIONS))[0]:
+            (code,), descriptors, *_ = request
+            children.append(os.fork())
+            if not children[-1]:
+                control.close()
+                _child(descriptors, code - 1 if code else None)
+            for descriptor in descriptors:
+                os.close(descriptor)
+    for child in children:
+        os.kill(child, signal.SIGKILL)
+    for child in children:
+        os.waitpid(child, 0)
     os._exit(0)

@@ -1,0 +1,175 @@
+"""Stage one from end to end, its decoder alone, and how both scale."""
+
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import av
+import numpy as np
+from harness import CLI, Row, Setup, run_command, seconds
+from materials import TINY_VIT, copies, make_video, notes, random_clip, samples, vit_l_14
+
+from reelqa.cache import FeatureCache, Rows
+from reelqa.common.datasets import read_dataset
+from reelqa.extract.decoders import has_nvdec
+from reelqa.extract.specs import clip_spec
+from reelqa.extract.video import Means
+from reelqa.extract.worker import decode
+
+MANY = 40_000
+
+
+def run_extract(videos: Path, cache: Path, model: str, device: str, *more: object) -> tuple[float, float]:
+    options = ["--dataset", "own", "--data", videos, "--cache", cache, "--clip-model", model, "--device", device]
+    return run_command([*CLI, "extract", *options, *more])
+
+
+def end_to_end(kind: str, setup: Setup) -> Iterator[Row]:
+    """Both sides are whole commands, timed from start to exit."""
+    on_gpu = setup.device.startswith("cuda")
+    if not on_gpu and kind != "MP4":
+        return  # on a CPU the model takes all the time, whatever the videos
+    count, (name, open_clip_name) = setup.count or (5000 if on_gpu else 2), vit_l_14(setup)
+    sources, origin = samples(setup, kind)
+    with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
+        videos, cache, out = (
+            copies(sources, count, Path(scratch, "videos")),
+            Path(scratch, "cache"),
+            Path(scratch, "a.npy"),
+        )
+        ours, peak_mb = run_extract(videos, cache, name, setup.device)
+        script = Path(__file__).with_name("plain_extract.py")
+        theirs, _ = run_command([sys.executable, script, videos, open_clip_name, setup.device, out])
+        features = FeatureCache(cache).features("own")
+        a, b = np.concatenate([features[video] for video in sorted(features)], dtype="f4"), np.load(out).astype("f4")
+    cosine = ((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min()
+    yield Row(
+        name=f"extract, ViT-L/14, {kind}",
+        unit="videos/s",
+        ours=count / ours,
+        baseline=count / theirs,
+        baseline_name=f"a worker per core, PIL, {'autocast' if on_gpu else 'fp32'}",
+        target="2x" if on_gpu else "3x with bf16",
+        peak_mb=peak_mb,
+        note=notes(
+            setup,
+            f"{count:,} distinct copies of {origin}, start-up included",
+            "with NVDEC" if on_gpu and kind != "GIF" and has_nvdec() else "",
+            f"lowest cosine to the baseline {cosine:.5f}",
+        ),
+    )
+
+
+def decoding(setup: Setup) -> Iterator[Row]:
+    """One core, from a file to sixteen crops of 224x224."""
+    import torch
+    from plain_extract import sixteen_frames
+    from torchvision import transforms
+
+    torch.set_num_threads(1)
+    crop = transforms.Compose(
+        [transforms.Resize(224, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
+    )
+    settings = {"clip": {"frames": 16, "size": 224, "interpolation": "bicubic", "fit": "shortest"}}
+
+    def ours(path: Path) -> None:
+        decode(str(path), settings, (), lambda message: None, Means())
+
+    def in_order(path: Path) -> None:
+        np.stack([crop(frame) for frame in sixteen_frames(path)])
+
+    def by_decord(path: Path) -> None:
+        import decord
+
+        reader = decord.VideoReader(str(path), num_threads=1)
+        frames = reader.get_batch(np.linspace(0, len(reader) - 1, 16).round().astype(int)).asnumpy()
+        np.stack([crop(transforms.functional.to_pil_image(frame)) for frame in frames])
+
+    for kind in ("GIF", "MP4", "AVI", "1080p"):
+        sources, origin = samples(setup, kind)
+
+        def rate(read: Callable, sources: list[Path] = sources) -> float:
+            return len(sources) / seconds(lambda: [read(path) for path in sources])
+
+        row = partial(
+            Row, name=f"decoding to crops, {kind}", unit="videos/s", ours=rate(ours), note=f"{origin}, one core"
+        )
+        yield row(baseline=rate(in_order), baseline_name="PyAV in order, PIL", target="" if kind == "AVI" else "1.5x")
+        # decord opens no GIF, and returns wrong frames from MSVD's AVIs.
+        if kind in ("MP4", "1080p") and find_spec("decord"):
+            yield row(baseline=rate(by_decord), baseline_name="decord, PIL")
+
+
+def tiny_set(setup: Setup, count: int, folder: Path) -> tuple[Path, str]:
+    """`count` very small videos and a very small model, so that only the bookkeeping is measured."""
+    source = make_video(setup.work / "samples/tiny.gif", "gif", 32, 32, 2, 10, {})
+    return copies([source], count, folder), random_clip(setup.work / "tiny-vit", TINY_VIT)
+
+
+def all_cached(setup: Setup) -> Iterator[Row]:
+    count = setup.count or MANY
+    with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
+        videos, _ = tiny_set(setup, count, Path(scratch, "videos"))
+        model = random_clip(setup.work / "tiny-vit-768", TINY_VIT | {"embed_dim": 768})
+        cache, dataset = FeatureCache(Path(scratch, "cache")), read_dataset("own", videos)
+        rows = Rows(np.ones((16, 768), np.float16), np.arange(16), np.arange(16) / 10)
+        with cache.recording(dataset) as manifest, cache.feature_set(clip_spec(model)).writer() as writer:
+            for clip in dataset.clips.values():
+                writer.add(manifest.identify(clip), rows)
+        elapsed, peak_mb = run_extract(videos, cache.path, model, "cpu")
+    yield Row(
+        name=f"extract, {count:,} videos all cached",
+        unit="s",
+        ours=elapsed,
+        target="5 s",
+        peak_mb=peak_mb,
+        note="16 rows of 768 each, every checksum tested; the memory is mostly mapped shards",
+    )
+
+
+def scale(setup: Setup) -> Iterator[Row]:
+    large = setup.count or MANY
+    with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
+        results = []
+        for count in (large // 10, large):
+            videos, model = tiny_set(setup, count, Path(scratch, f"videos-{count}"))
+            elapsed, peak_mb = run_extract(videos, Path(scratch, f"cache-{count}"), model, "cpu")
+            results.append((1000 * elapsed / count, peak_mb))
+            shutil.rmtree(videos)
+    common = {"baseline_name": f"ours with {large // 10:,} videos", "note": "tiny videos and model, start-up included"}
+    (small_ms, small_mb), (large_ms, large_mb) = results
+    name = f"extract, {large:,} videos"
+    yield Row(name=f"{name}: time", unit="ms a video", ours=large_ms, baseline=small_ms, target="0.83x", **common)
+    yield Row(name=f"{name}: memory", unit="MB", ours=large_mb, baseline=small_mb, target="flat", **common)
+
+
+def long_video(setup: Setup) -> Iterator[Row]:
+    short, hour = setup.work / "samples/short.mp4", setup.work / "hour.mp4"
+    make_video(short, "libx264", 640, 360, 120, 30, {"preset": "veryfast", "b": "1M"})
+    with av.open(short) as reader, av.open(hour, "w") as writer:
+        stream = writer.add_stream_from_template(reader.streams.video[0])
+        packets = [(bytes(p), p.pts, p.dts, p.is_keyframe, p.time_base) for p in reader.demux(video=0) if p.size]
+        for repeat in range(900):
+            for data, pts, dts, is_keyframe, time_base in packets:
+                packet, shift = av.Packet(data), int(4 * repeat / time_base)
+                packet.pts, packet.dts, packet.is_keyframe = pts + shift, dts + shift, is_keyframe
+                packet.stream, packet.time_base = stream, time_base
+                writer.mux(packet)
+    program = "import sys; from reelqa.extract import sample_frames; sample_frames(sys.argv[1])"
+    elapsed, peak_mb = run_command([sys.executable, "-c", program, hour])
+    note = f"640x360, 108,000 frames, {hour.stat().st_size / 2**20:,.0f} MB; took {elapsed:.1f} s"
+    hour.unlink()
+    yield Row(name="16 frames from a one-hour video", unit="MB", ours=peak_mb, target="under 1,000", note=note)
+
+
+BENCHMARKS = {
+    **{f"extract-{kind.lower()}": partial(end_to_end, kind) for kind in ("GIF", "MP4", "AVI")},
+    "decoding": decoding,
+    "all-cached": all_cached,
+    "scale": scale,
+    "long-video": long_video,
+}
