@@ -142,7 +142,10 @@ class ManifestWriter:
         """Hash a video and note its key. Safe in threads; raises OSError where the video cannot be read."""
         path = self.path(clip)
         before = stamp(path)
-        self._seen[clip.id] = self._new[clip.id] = seen = Seen(content_key(path), clip.path, *before)
+        return self.note(clip, Seen(content_key(path), clip.path, *before))
+
+    def note(self, clip: Clip, seen: Seen) -> str:
+        self._seen[clip.id] = self._new[clip.id] = seen
         return seen.key
 
     def flush(self) -> None:

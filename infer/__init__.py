@@ -1,0 +1,5 @@
+"""Both stages joined: answering about new videos, the web page and the demo."""
+
+from .answerer import Answer, Answerer
+
+__all__ = ["Answer", "Answerer"]

@@ -42,6 +42,7 @@ class ClipText:
         tower.load_state_dict({name: weights[f"text.{name}"] for name in tower.state_dict()})
         return tower.eval().requires_grad_(False), open_clip.get_tokenizer(f"local-dir:{files.weights.parent}")
 
+    @torch.no_grad()
     def __call__(self, texts: Sequence[str], device: torch.device) -> Tensor:
         """[texts, dim] on the CPU, of unit length."""
         if new := [text for text in dict.fromkeys(texts) if text not in self._known]:

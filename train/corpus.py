@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ..cache import FeatureCache, Features, Manifest
+from ..common.datasets.files import some
 from ..common.errors import ReelError
 from ..common.files import json_digest
 from ..common.records import Dataset, Question
@@ -17,15 +18,13 @@ class Corpus:
         self.dataset = dataset
         self.features: list[Features] = [cache.select(manifest, name, dataset.clips) for name in features]
         self.videos = Videos.cached(dataset.clips, self.features)
-        if len(self.videos.specs) < len(features):
-            raise ReelError(f"--features {','.join(features)} names two feature sets of one kind")
 
     @cached_property
     def _usable(self) -> set[str]:
         return {clip for clip in self.dataset.clips if all(clip in found for found in self.features)}
 
     def has_features(self, question: Question) -> bool:
-        return not self.features or self._usable.issuperset(question.clip_ids)
+        return self._usable.issuperset(question.clip_ids)
 
     def labelled(self, split: str) -> list[Question]:
         return [question for question in self.dataset.split(split) if question.answer is not None]
@@ -33,14 +32,26 @@ class Corpus:
     def usable(self, split: str) -> list[Question]:
         return list(filter(self.has_features, self.labelled(split)))
 
-    def require_features(self, questions: Sequence[Question]) -> None:
+    @cached_property
+    def _scenes(self) -> dict[str, tuple[str, ...]]:
+        shots: dict[str, set[str]] = {}
+        for question in self.dataset.questions:
+            shots.setdefault(question.video, set()).update(question.shots)
+        return {scene: tuple(sorted(found)) for scene, found in shots.items() if found}
+
+    def with_shots(self, question: Question) -> Question:
+        """A new question that names a scene is about the shots that the set's own questions name."""
+        return question._replace(shots=question.shots or self._scenes.get(question.video, ()))
+
+    def require_features(self, questions: Sequence[Question], remedy: str = "") -> None:
         lacking = [question for question in questions if not self.has_features(question)]
         if videos := sorted({question.video for question in lacking}):
+            name = self.dataset.name
+            remedy = remedy or f"Run `reelqa extract --dataset {name} --data {self.dataset.root}`."
             raise ReelError(
-                f"features are missing for {len(videos):,} videos of {self.dataset.name} "
-                f"({', '.join(videos[:3])}{', ...' * (len(videos) > 3)}), with {len(lacking):,} of its "
-                f"{len(questions):,} questions. Run `reelqa extract --dataset {self.dataset.name} --data "
-                f"{self.dataset.root}`, or go on with --skip-missing: test questions without features count as wrong."
+                f"features are missing for {len(videos):,} videos of {name} ({some(videos, 3)}), which have "
+                f"{len(lacking):,} of the {len(questions):,} questions. {remedy} "
+                "Or go on with --skip-missing: in a score, questions without features count as wrong."
             )
 
     def questions_digest(self) -> str:

@@ -1,7 +1,7 @@
 """Greedy, beam and nucleus decoding, batched, with a key-value cache.
 
-A question's beams are not copies in the batch. They are fed side by side, as K tokens a step, into one cache, and a mask
-lets each see the prompt and its own ancestors. So the prompt is encoded and stored once, and no cache is ever reordered.
+A question's beams are not copies in the batch. They are fed side by side, K tokens a step, into one cache, and a mask
+lets each see the prompt and its own ancestors. So the prompt is encoded and stored once, and nothing is reordered.
 """
 
 from collections.abc import Callable

@@ -19,6 +19,8 @@ class DiffusionConfig(LoopConfig):
     language_model: str = "FacebookAI/roberta-base"
     frozen_layers: int = 0  # of the language model, from the bottom
     max_tokens: int = positive(20)
+    cloze: bool = False  # put a blank for the answer after the question, as in RoBERTa's pretraining
+    min_steps: int = 0  # an epoch's fewest steps: a small set gets smaller batches
     max_answers: int = positive(4000)
     heads: int = positive(8)
     dropout: float = fraction(0.1)
@@ -33,12 +35,10 @@ class DiffusionConfig(LoopConfig):
     sampler: Literal["ddim", "ddpm"] = "ddim"
     scale: float = positive(0.5)  # lambda
     steps: int = positive(50)  # T
-    sampling_steps: int = 0  # 0 takes all T
+    sampling_steps: int = 0  # at most T; 0 takes all
     classifier_share: float = fraction(0.0)  # the classifier's part in the final estimate
 
     def __post_init__(self) -> None:
-        if self.sampling_steps > self.steps:
-            raise ReelError(f"sampling_steps={self.sampling_steps} is more than steps={self.steps}")
         if self.max_tokens < 5:
             raise ReelError(f"max_tokens={self.max_tokens} leaves no room for the question; it must be at least 5")
 

@@ -1,5 +1,6 @@
 """The heads that choose from a vocabulary: RoBERTa, a recipe's network and the noise process, put together."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,31 +15,44 @@ from ..common.errors import ReelError
 from ..common.files import read_json, write_json
 from ..common.progress import progress
 from ..common.records import Dataset, Question, normalise_answer
-from .batching import cut
-from .denoiser import Condition, DiffusionConfig
+from .clip_text import ClipText, has_text_tower
+from .denoiser import FRAMES, Condition, DiffusionConfig
 from .diffans import BLOCKS, DiffAns, PaperConfig
 from .diffusion import Diffusion
+from .grounded import Grounded, GroundedConfig
 from .head import Batch, Candidate, Head, Prediction
 from .noise import normal, question_seeds
 from .pretrained import load_architecture, load_pretrained, save_architecture, tokenize
 from .question_batches import QuestionBatches
 from .roberta import Roberta
-from .videos import Videos
-from .vocabulary import count_answers
+from .videos import Videos, spread
+from .vocabulary import count_answers, mentions
 
 TOP = 5
+TRACED = 8
+SAMPLE = 2000  # training questions that the default recipe's statistics come from
+PROMPT = "a photo of {}"
 
 
 class Trace(NamedTuple):
     """How one answer came about (the paper's Figure 6)."""
 
     answers: list[str]  # the likeliest at the end
-    probabilities: list[list[float]]  # [step][answer]
-    attention: list[float] | None  # of each row of the video, FRAMES for each kind of feature
+    probabilities: list[list[float]]  # [step][answer]; step 0 is the random start
+    attention: list[float] | None  # on each of CLIP's frames, or else of I3D's rows
+
+
+class Choices(NamedTuple):
+    """The answers to choose from."""
+
+    names: Sequence[str]
+    scored: Sequence[str]  # those that the network scores
+    columns: list[int] | slice  # where `names` stand among `scored`
+    extra: Batch  # what the network needs to score answers outside its vocabulary
 
 
 class DiffusionHead(Head):
-    recipes: ClassVar[Mapping[str, DiffusionConfig]] = {"default": PaperConfig(), "paper": PaperConfig()}
+    recipes: ClassVar[Mapping[str, DiffusionConfig]] = {"default": GroundedConfig(), "paper": PaperConfig()}
     config: DiffusionConfig
     backbone: Roberta
 
@@ -51,19 +65,45 @@ class DiffusionHead(Head):
         self.backbone = Roberta(model, config.frozen_layers)
         self.diffusion = Diffusion(config.steps, config.schedule, config.scale)
         dims = {kind: spec.dim for kind, spec in specs.items()}
-        self.network = DiffAns(config, self.backbone.width, dims, len(counts))
+        self.clip_text = ClipText(specs["clip"]) if has_text_tower(specs.get("clip")) else None
+        self.network: Grounded | DiffAns = (
+            Grounded(config, self.backbone.width, dims, len(counts), self.clip_text is not None)
+            if isinstance(config, GroundedConfig)
+            else DiffAns(config, self.backbone.width, dims, len(counts))
+        )
 
     @classmethod
     def plan(cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str]) -> tuple[Any, list[str]]:
         if "boxes" in asked:
             raise ReelError("this head reads clip and i3d features; boxes are for --head gpt2")
-        kinds = list(asked) or ["i3d" if "i3d" in cached and "clip" not in cached else "clip"]
+        kinds = sorted(asked) or ["i3d" if "i3d" in cached and "clip" not in cached else "clip"]
         return replace(config, blocks=config.blocks or BLOCKS.get(dataset.name, 3)), kinds
 
     @classmethod
     def create(cls, config: Any, questions: Sequence[Question], videos: Videos, device: torch.device) -> Self:
         counts = count_answers(questions, config.max_answers)
-        return cls(config, load_pretrained(config.language_model, "roberta"), videos.specs, counts).to(device)
+        if config.min_steps:
+            config = replace(config, batch_size=min(config.batch_size, max(len(questions) // config.min_steps, 4)))
+        language = load_pretrained(config.language_model, "roberta")
+        if config.max_tokens > (most := language[0].config.max_position_embeddings - 2):
+            raise ReelError(f"max_tokens={config.max_tokens} is more than {config.language_model} reads, {most}")
+        head = cls(config, language, videos.specs, counts).to(device)
+        if isinstance(head.network, Grounded):
+            head.fit_statistics(head.network, questions, videos)
+        return head
+
+    def fit_statistics(self, network: Grounded, questions: Sequence[Question], videos: Videos) -> None:
+        sample = self.examples([questions[i] for i in spread(len(questions), min(len(questions), SAMPLE))], videos)
+        with self.answering():
+            batches = [self.upload(sample.batch(items)) for items in sample.in_order(128)]
+            pooled = torch.cat([self.pooled(batch) for batch in batches])
+            text = self._embed(self.answers) if self.clip_text else None
+        joined = {name: torch.cat([batch[name] for batch in batches]) for name in ("labels", "mentions", *videos.specs)}
+        network.fit(pooled, joined, torch.tensor(list(self.counts.values()), device=self.device).float(), text)
+
+    def _embed(self, answers: Sequence[str]) -> Tensor:
+        assert self.clip_text
+        return self.clip_text([PROMPT.format(answer) for answer in answers], self.device).to(self.device)
 
     @classmethod
     def restore(cls, config: Any, folder: Path, specs: Mapping[str, FeatureSpec]) -> Self:
@@ -79,19 +119,31 @@ class DiffusionHead(Head):
 
     def _tokens(self, questions: Sequence[Question]) -> tuple[list[tuple[int, ...]], list[bool]]:
         """Each question's ids, and whether it was cut to fit."""
-        tokenizer, room = self.tokenizer, self.config.max_tokens - 2
-        words = tokenize(tokenizer, [question.text for question in questions])
-        start, end = tokenizer.cls_token_id, tokenizer.sep_token_id
-        return [(start, *ids[:room], end) for ids in words], [len(ids) > room for ids in words]
+        tokenizer, texts = self.tokenizer, [question.text for question in questions]
+        ending = [tokenizer.sep_token_id]
+        if self.config.cloze:  # also evens out case and final punctuation, in which data sets and users differ
+            texts = [text.lower().rstrip(" .?") for text in texts]
+            ending = [*tokenize(tokenizer, ["?"])[0], tokenizer.mask_token_id, *ending]
+        start, room, words = (
+            tokenizer.cls_token_id,
+            self.config.max_tokens - 1 - len(ending),
+            tokenize(tokenizer, texts),
+        )
+        return [(start, *ids[:room], *ending) for ids in words], [len(ids) > room for ids in words]
 
     def _batches(
-        self, questions: Sequence[Question], tokens: list[tuple[int, ...]], videos: Videos, **columns: Tensor
+        self, questions: Sequence[Question], videos: Videos, answers: Sequence[str], **columns: Tensor
     ) -> QuestionBatches:
+        tokens, shortened = self._tokens(questions)
+        if isinstance(self.network, Grounded):
+            index = {answer: number for number, answer in enumerate(answers)}
+            columns["mentions"] = torch.tensor([mentions(question.text, index) for question in questions])
         with self.answering(), progress("RoBERTa's frozen layers", len(set(tokens)), "questions") as advance:
             stored = self.backbone.store(tokens, advance)
         return QuestionBatches(
             questions=questions,
             tokens=tokens,
+            shortened=shortened,
             columns=columns,
             videos=videos,
             blind=self.config.blind,
@@ -106,11 +158,19 @@ class DiffusionHead(Head):
         labels = [index.get(normalise_answer(question.answer or "")) for question in questions]
         kept = [question for question, label in zip(questions, labels, strict=True) if label is not None]
         known = torch.tensor([label for label in labels if label is not None])
-        return self._batches(kept, self._tokens(kept)[0], videos, labels=known)
+        return self._batches(kept, videos, self.answers, labels=known)
+
+    def _words(self, batch: Batch) -> Tensor:
+        lower = batch["lower"] if "lower" in batch else self.backbone.lower(batch["ids"], batch["mask"])
+        return self.backbone.upper(lower, batch["mask"])
+
+    def pooled(self, batch: Batch) -> Tensor:
+        return Grounded.pool(self._words(batch), batch["mask"])
 
     def _condition(self, batch: Batch, explain: bool = False) -> Condition:
-        lower = batch["lower"] if "lower" in batch else self.backbone.lower(batch["ids"], batch["mask"])
-        return self.network.condition(self.backbone.upper(lower, batch["mask"]), batch, explain)
+        if isinstance(self.network, Grounded):
+            return self.network.condition(self.pooled(batch), batch)
+        return self.network.condition(self._words(batch), batch, explain)
 
     def forward(self, batch: Batch) -> Tensor:
         config, labels, condition = self.config, batch["labels"], self._condition(batch)
@@ -141,44 +201,64 @@ class DiffusionHead(Head):
         for logits in self.diffusion.sample(
             lambda x, t: self.network.denoise(x, t, condition, memories),
             lambda draw: normal(seeds, draw, classifier.shape[1]),
-            config.sampling_steps or config.steps,
+            min(config.sampling_steps or config.steps, config.steps),
             config.sampler,
         ):
             yield logits.lerp(classifier, config.classifier_share) if config.classifier_share else logits
 
+    def _choices(self, candidates: Sequence[str]) -> Choices:
+        given = {normalise_answer(text): text for text in candidates}
+        if not given:
+            return Choices(self.answers, self.answers, slice(None), {})
+        if not (unseen := [text for answer, text in given.items() if answer not in self.counts]):
+            return Choices(list(given.values()), self.answers, [self.answers.index(answer) for answer in given], {})
+        if not (isinstance(self.network, Grounded) and self.network.tied):
+            raise ReelError(
+                f"{', '.join(unseen)}: not among this run's training answers. "
+                "New answers need the default recipe, on CLIP features whose model is known."
+            )
+        return Choices(list(given.values()), list(given), slice(None), {"answers": self._embed(list(given))})
+
+    def _prepare(self, questions: Sequence[Question], videos: Videos, choices: Choices) -> QuestionBatches:
+        seeds = question_seeds([question.text for question in questions], self.config.seed)
+        return self._batches(questions, videos, choices.scored, seeds=seeds)
+
     def predict(
         self, questions: Sequence[Question], videos: Videos, decoding: str | None = None, candidates: Sequence[str] = ()
     ) -> list[Prediction]:
-        tokens, shortened = self._tokens(questions)
-        seeds = question_seeds([question.text for question in questions], self.config.seed)
-        batches = self._batches(questions, tokens, videos, seeds=seeds)
-        names = self.answers
+        names, _, columns, extra = choices = self._choices(candidates)
+        batches = self._prepare(questions, videos, choices)
         gpu = self.device.type == "cuda"
-        size = min(2048, torch.cuda.mem_get_info(self.device)[1] // 2**23) if gpu else 128
-        steps = cut(range(len(questions)), [len(ids) for ids in tokens], lambda count, _: count <= size)
+        steps = batches.in_order(min(2048, torch.cuda.mem_get_info(self.device)[1] // 2**23) if gpu else 128)
         results = []
         with self.answering(), progress("answering", len(questions), "questions") as advance:
             for items in steps:
-                batch = self.upload(batches.batch(items))
+                batch = self.upload(batches.batch(items)) | extra
                 condition = self._condition(batch)
                 estimates = self._estimates(condition, batch["seeds"])
-                first = last = next(estimates)
-                for last in estimates:  # noqa: B007
-                    pass
-                top = last.softmax(-1).topk(min(TOP, len(names)))
-                results.append((*top, condition.logits.argmax(-1), first.argmax(-1)))
+                first = next(estimates)
+                [last] = deque(estimates, 1) or [first]
+                top = last[:, columns].softmax(-1).topk(len(names) if candidates else min(TOP, len(names)))
+                results.append((*top, condition.logits[:, columns].argmax(-1), first[:, columns].argmax(-1)))
                 advance(len(items))
         predictions = {}
         for items, result in zip(steps, results, strict=True):  # only now wait for the GPU
-            for item, probabilities, best, classifier, one_step in zip(
-                items, *(x.tolist() for x in result), strict=True
-            ):
+            for item, probabilities, best, classifier, one in zip(items, *(x.tolist() for x in result), strict=True):
                 ranked = [Candidate(names[answer], p) for answer, p in zip(best, probabilities, strict=True)]
-                variants = (
-                    {"classifier": names[classifier], "one_step": names[one_step]} if self.config.denoiser else {}
-                )
-                predictions[item] = Prediction(ranked, variants, shortened[item])
+                variants = {"classifier": names[classifier], "one_step": names[one]} if self.config.denoiser else {}
+                predictions[item] = Prediction(ranked, variants, batches.shortened[item])
         return [predictions[item] for item in range(len(questions))]
+
+    def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
+        choices = self._choices(candidates)
+        batch = self.upload(self._prepare([question], videos, choices).batch([0])) | choices.extra
+        with self.answering():
+            condition = self._condition(batch, explain=True)
+            start = normal(batch["seeds"], 0, condition.logits.shape[1])
+            steps = torch.cat([start, *self._estimates(condition, batch["seeds"])])[:, choices.columns].softmax(-1)
+        best = steps[-1].topk(min(TRACED, steps.shape[1])).indices
+        attention = None if condition.attention is None else F.normalize(condition.attention[0, :FRAMES], 1, 0).tolist()
+        return Trace([choices.names[index] for index in best.tolist()], steps[:, best].tolist(), attention)
 
 
 class ClassifierHead(DiffusionHead):

@@ -19,7 +19,8 @@ from .weights import load_tensors, save_tensors
 
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "model.safetensors"
-CHECKPOINT_SECONDS = 600
+CHECKPOINT_SECONDS = 600  # within a long epoch
+CHECKPOINT_SHARE = 0.05  # after a short epoch, none is written if they would take more of the time than this
 CHECK_STEPS = 25  # between looks at the loss and the clock
 
 
@@ -82,6 +83,8 @@ def fit(
         at = Position(**position)
         del state
     saved = clock = time.monotonic()
+    cost = 0.0  # of the last checkpoint, in seconds
+    best: dict[str, torch.Tensor] = {}  # weights that are not on disk yet
 
     def check() -> None:
         nonlocal clock
@@ -92,10 +95,21 @@ def fit(
             )
         at.seconds, clock = at.seconds + time.monotonic() - clock, time.monotonic()
 
+    def save_best() -> None:
+        if best:
+            on_first(lambda: save_tensors(folder / WEIGHTS, head.state_dict() | best))
+            best.clear()
+
     def checkpoint() -> None:
-        nonlocal saved
+        nonlocal saved, cost
+        start = time.monotonic()
+        save_best()  # first, so that no checkpoint names a best epoch whose weights are lost
         on_first(lambda: save_tensors(folder / CHECKPOINT, stepper.state(), asdict(at)))
         saved = time.monotonic()
+        cost = saved - start
+
+    def worthwhile() -> bool:
+        return cost <= CHECKPOINT_SHARE * (time.monotonic() - saved)
 
     def pause() -> None:
         if on_first(lambda: time.monotonic() - saved > CHECKPOINT_SECONDS):
@@ -110,10 +124,12 @@ def fit(
             entry = {"epoch": len(at.history) + 1, "loss": loss, "val": validate(), "seconds": at.seconds}
             at = Position([*at.history, entry], total_steps=at.total_steps)
             if best_epoch(at.history) is entry:
-                on_first(lambda: save_tensors(folder / WEIGHTS, head.state_dict()))
+                best.update({name: weight.detach().clone() for name, weight in stepper.weights.items()})
         stepper.loss.zero_()
-        checkpoint()
+        if len(at.history) < head.config.epochs and on_first(worthwhile):
+            checkpoint()
         if place().number == 0:
             note("epoch {epoch}: loss {loss:.3f}, val {val:.1f}, {seconds:.0f} s".format(**entry))
             log(entry)
+    save_best()
     return at.history

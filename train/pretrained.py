@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers.initialization import no_init_weights
 
 from ..common.errors import ReelError
 from ..common.hub import model_file, unavailable
@@ -36,7 +37,7 @@ def save_architecture(model: Any, tokenizer: Any, run: Path) -> None:
 
 def load_architecture(run: Path) -> tuple[Any, Any]:
     """A run's model, its weights not yet set, and its tokenizer."""
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = AutoModel.from_config(AutoConfig.from_pretrained(run / FOLDER))
     return model, AutoTokenizer.from_pretrained(run / FOLDER)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..common.records import Question
-from .batching import bucketed, padded
+from .batching import bucketed, cut, padded
 from .denoiser import FRAMES
 from .head import Batch
 from .roberta import Roberta
@@ -19,6 +19,7 @@ from .videos import Videos
 class QuestionBatches:
     questions: Sequence[Question]
     tokens: Sequence[tuple[int, ...]]
+    shortened: Sequence[bool]
     columns: Mapping[str, Tensor]  # anything else that has a row per question
     videos: Videos
     blind: bool
@@ -28,6 +29,10 @@ class QuestionBatches:
 
     def plan(self, random: np.random.Generator) -> list[list[int]]:
         return bucketed([len(ids) for ids in self.tokens], self.batch_size, random)
+
+    def in_order(self, size: int) -> list[list[int]]:
+        """All questions, the shortest first."""
+        return cut(range(len(self.tokens)), [len(ids) for ids in self.tokens], lambda count, _: count <= size)
 
     def weight(self, items: Sequence[int]) -> int:
         return len(items)

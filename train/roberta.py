@@ -1,6 +1,6 @@
 """RoBERTa, with all or only its top layers fine-tuned."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -21,6 +21,7 @@ class Roberta(nn.Module):
         self.width: int = model.config.hidden_size
         self.frozen = min(frozen_layers, len(model.encoder.layer))
         self._stored: dict[tuple[int, ...], Tensor] = {}
+        self._positions = 0
         for module in self._frozen_modules():
             module.requires_grad_(False)
 
@@ -45,13 +46,15 @@ class Roberta(nn.Module):
     def upper(self, hidden: Tensor, mask: Tensor) -> Tensor:
         return self._run(self.model.encoder.layer[self.frozen :], hidden, mask)
 
-    def store(self, questions: Sequence[tuple[int, ...]], advance: Any = lambda count: None) -> bool:
+    def store(self, questions: Sequence[tuple[int, ...]], advance: Callable[[int], None]) -> bool:
         """On a CPU, run the frozen layers once per distinct question, if the outputs fit. A GPU just runs them."""
         new = [ids for ids in dict.fromkeys(questions) if ids not in self._stored]
-        size = sum(map(len, [*new, *self._stored])) * self.width * 4
+        advance(len(set(questions)) - len(new))
+        size = (self._positions + sum(map(len, new))) * self.width * 4
         if not self.frozen or next(self.parameters()).is_cuda or size > STORE_BYTES:
             return False
         lengths = [len(ids) for ids in new]
+        self._positions += sum(lengths)
         for items in cut(range(len(new)), lengths, lambda count, _: count <= 128):
             ids = pad_sequence([torch.tensor(new[item]) for item in items], True, self.model.config.pad_token_id)
             mask = torch.arange(ids.shape[1]) < torch.tensor([lengths[item] for item in items])[:, None]

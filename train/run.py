@@ -2,16 +2,19 @@
 
 import itertools
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..cache import FeatureSpec
+from ..common.device import pick_device
 from ..common.errors import ReelError
 from ..common.files import TEMPORARY, check_format, read_json, write_json
-
-if TYPE_CHECKING:
-    from .head import Head
+from .head import Head
+from .heads import HEADS
+from .loop import WEIGHTS
+from .weights import load_tensors
 
 FORMAT = 1
 RECORD = "run.json"
@@ -57,13 +60,13 @@ class Run:
     def specs(self) -> dict[str, FeatureSpec]:
         return {spec.kind: spec for spec in self.features}
 
-    def load(self, device: str = "auto", **changes: Any) -> "Head":
-        """The trained head, with any settings changed. It needs no download of its language model."""
-        from ..common.device import pick_device
-        from .heads import HEADS
-        from .loop import WEIGHTS
-        from .weights import load_tensors
+    def with_weights(self, weights: Mapping[str, str]) -> "Run":
+        """The same run, looking for some kinds' backbones under other names or paths."""
+        features = [replace(spec, origin=str(weights.get(spec.kind, spec.origin))) for spec in self.features]
+        return replace(self, features=features)
 
+    def load(self, device: str = "auto", **changes: Any) -> Head:
+        """The trained head, with any settings changed. It needs no download of its language model."""
         kind = HEADS[self.head]
         weights, _ = load_tensors(self.folder / WEIGHTS)
         head = kind.restore(kind.recipes[self.recipe].updated(self.settings | changes), self.folder, self.specs)

@@ -1,0 +1,84 @@
+"""What a user waits for: the command line, reading the cache, and asking."""
+
+import itertools
+
+import h5py
+import numpy as np
+from harness import CLI, Row, Setup, run_command, seconds
+from made_up import make_cache, roberta_base
+
+MANY = 40_000
+
+
+def big_cache(setup: Setup):
+    return make_cache(setup.work / "big", setup.count or MANY, {"train": 53_000})
+
+
+def commands(setup: Setup):
+    cache = big_cache(setup)
+    for name, arguments, target in ("--help", [], "0.3 s"), ("cache ls", ["--cache", cache.path], "1 s"):
+        runs = sorted(run_command([*CLI, *name.split(), *arguments]) for _ in range(5))
+        note = f"{setup.count or MANY:,} videos, 53,000 questions" if arguments else ""
+        yield Row(name=name, unit="s", ours=runs[2][0], target=target, note=note)
+
+
+def reading(setup: Setup):
+    """Both files are in the page cache, and both sides stack batches of 128."""
+    features = big_cache(setup).features()
+    with h5py.File(path := setup.work / "per-video.h5", "w") as file:
+        file.update(features)  # also the first read, which tests the checksums
+    batches = np.random.default_rng(0).choice(list(features), (200, 128)).tolist()
+
+    def rate(read) -> float:
+        def work() -> None:
+            for batch in batches:
+                np.stack([read(video) for video in batch])
+
+        return 128 * len(batches) / seconds(work)
+
+    with h5py.File(path, "r") as file:
+        baseline = rate(lambda video: file[video][()])
+    yield Row(
+        name="reading random batches",
+        unit="videos/s",
+        ours=rate(features.__getitem__),
+        baseline=baseline,
+        baseline_name="an HDF5 data set per video",
+        target="10x",
+        note=f"{len(features):,} videos",
+    )
+
+
+def asking(setup: Setup):
+    from gradio_client import Client, handle_file
+    from materials import TINY_VIT, random_clip
+
+    from reelqa.extract import extract
+    from reelqa.infer import Answerer
+    from reelqa.infer.drawing import draw_set
+    from reelqa.infer.page import serve
+    from reelqa.train import train
+
+    data, cache = setup.work / "shapes", setup.work / "shapes-cache"
+    draw_set(data)
+    extract(
+        "shapes", data, cache=cache, clip_model=random_clip(setup.work / "small-clip", TINY_VIT), device=setup.device
+    )
+    video, questions = next(data.rglob("*.gif")), (f"what is shown at the end {n}" for n in itertools.count())
+    note = "random weights, full-size RoBERTa"
+    for recipe in "paper", "default":
+        settings = {"language_model": roberta_base(setup.work), "epochs": 1, "min_steps": 0, "frozen_layers": 11}
+        run = train(out=setup.work / recipe, cache=cache, recipe=recipe, settings=settings, device=setup.device)
+        answerer = Answerer.load(run, setup.device)
+        took = seconds(lambda answerer=answerer: answerer.ask(video, next(questions)), repeats=9)
+        yield Row(name=f"a further question, {recipe} recipe", unit="s", ours=took, target="0.2 s", note=note)
+    page = serve(answerer)
+    client = Client(page.local_url, verbose=False)
+    took = seconds(lambda: client.predict(handle_file(video), next(questions), None, None, api_name="/ask"), repeats=5)
+    page.close()
+    yield Row(name="a further question in the page, with its plot", unit="s", ours=took, note=note)
+    took, _ = run_command([*CLI, "ask", run.folder, video, next(questions), "--device", setup.device])
+    yield Row(name="`ask`, from start to exit", unit="s", ours=took, note=f"{note}, tiny CLIP")
+
+
+BENCHMARKS = {"commands": commands, "reading": reading, "asking": asking}

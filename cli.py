@@ -1,0 +1,338 @@
+"""The command line. Each command is a thin call of a public function, imported late so that --help is instant."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+try:
+    from reelqa.common.errors import ReelError
+except ModuleNotFoundError:
+    sys.exit("reelqa is not installed for this Python. In its folder, run: pip install -e .")
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (ReelError, OSError) as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished work is kept: run it again to go on, `train` with --resume.", err=True)
+            sys.exit(130)
+
+
+def commas(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def assignments(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    if wrong := [text for text in texts if "=" not in text]:
+        raise click.BadParameter(f"{wrong[0]!r} is not KEY=VALUE")
+    return dict(text.split("=", 1) for text in texts)
+
+
+def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+PATH = click.Path(path_type=Path)
+DATASETS = "tgif, msvd, msrvtt, dramaqa, activitynet, nextqa, or any other name for your own set."
+run_argument = click.argument("run", type=PATH)
+cache_option = click.option("--cache", type=PATH, help="[default: $REELQA_CACHE, else the user's cache folder]")
+device_option = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+cached_dataset = click.option("--dataset", help="A data set in the cache. Optional where there is only one.")
+other_dataset = click.option("--dataset", help="A data set in the cache.  [default: the run's own]")
+split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test, else val]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+skip_option = click.option("--skip-missing", is_flag=True, help="Go on without the videos that have no features.")
+decoding_option = click.option(
+    "--decoding", type=click.Choice(["greedy", "beam", "nucleus"]), help="For gpt2 runs.  [default: greedy]"
+)
+source_options = options(
+    click.option("--dataset", required=True, help=DATASETS),
+    click.option("--data", type=PATH, help="Its folder.  [default: data/DATASET]"),
+)
+training_options = options(
+    click.option("--features", callback=commas, help="Kinds (clip,i3d,boxes), or ids from `cache ls`."),
+    click.option("--epochs", type=int),
+    click.option("--seed", type=int),
+    click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", callback=assignments, help="Any setting."),
+    click.option("--config", type=PATH, help="A TOML file of settings. Flags win over it."),
+    skip_option,
+    cache_option,
+    device_option,
+)
+answerer_options = options(
+    run_argument,
+    click.option("--clip-model", "clip", help="Where the run's CLIP is now, if it was a folder that has moved."),
+    click.option("--i3d-weights", "i3d", help="Likewise for I3D."),
+    click.option("--box-model", "boxes", help="Likewise for the box model."),
+    cache_option,
+    device_option,
+)
+
+
+def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Take the settings' flags out of a command's options."""
+    from reelqa.train.config import read_settings
+
+    config = given.pop("config")
+    flags = {name: given.pop(name, None) for name in ("epochs", "seed", "inputs", "blind")}
+    settings = (read_settings(config) if config else {}) | given.pop("changes")
+    return settings | {name: value for name, value in flags.items() if value is not None}
+
+
+def load_answerer(run: Path, device: str, cache: Path | None, **weights: str | None) -> Any:
+    from reelqa.infer import Answerer
+
+    return Answerer.load(run, device, cache, {kind: place for kind, place in weights.items() if place})
+
+
+def show_scores(run: Path, **given: Any) -> None:
+    from reelqa.common.ranks import current_rank
+    from reelqa.extract import sample_frames
+    from reelqa.train import evaluate
+    from reelqa.train.scores import describe
+
+    metrics = evaluate(run, frames=sample_frames, **given)
+    if current_rank().number == 0:
+        click.echo(f"{describe(metrics)}\n\nReport: {run / metrics['folder'] / 'report.html'}")
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="reelqa")
+def main() -> None:
+    """Open-ended video question answering: extract features once, then train from the cache."""
+
+
+@main.command()
+@source_options
+@click.option("--features", callback=commas, help="Any of clip,i3d,boxes.  [default: clip; for dramaqa i3d,boxes]")
+@click.option("--clip-model", help="ViT-B-32, open_clip's ARCHITECTURE/TAG, or a folder.  [default: ViT-L-14]")
+@click.option("--i3d-weights", type=PATH, help="rgb_imagenet.pt.  [default: downloaded]")
+@click.option("--i3d-stride", type=int, help="Keep every Nth of I3D's three rows a second.  [default: 1]")
+@click.option("--box-model", help="A timm model.  [default: resnet152.tv_in1k]")
+@click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "bf16", "fp8"]), default="auto")
+@click.option("--workers", type=int, help="Decoder processes.  [default: by the number of cores]")
+@click.option("--limit", type=int, help="Only the first N videos, for a trial.")
+@click.option("--time-limit", type=float, help="Seconds that a decoder may go without progress.")
+@click.option("--scheduler", metavar="ADDRESS", help="Send the work to this Dask cluster.")
+@cache_option
+@device_option
+def extract(**given: Any) -> None:
+    """Fill the cache with the features that it lacks."""
+    from reelqa.extract import extract
+
+    summary = extract(**{name: value for name, value in given.items() if value is not None})
+    click.echo(summary)
+    sys.exit(1 if summary.failed else 0)
+
+
+@main.command()
+@click.option("--head", help="diffusion, classifier or gpt2.  [default: diffusion]")
+@cached_dataset
+@click.option("--out", type=PATH, help="The run's folder.  [default: a new one under runs/]")
+@click.option("--recipe", type=click.Choice(["default", "paper"]))
+@click.option(
+    "--inputs", help="For gpt2, any of S,M,V,B,C: subtitles, metadata, I3D, boxes, CLIP.  [default: all at hand]"
+)
+@click.option("--blind", is_flag=True, default=None, help="The question-only baseline.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out, or the latest unfinished one.")
+@click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
+@training_options
+def train(**given: Any) -> None:
+    """Train a head from the cache, and print its scores."""
+    from reelqa.common.device import pick_device
+    from reelqa.common.ranks import current_rank
+    from reelqa.train import train
+    from reelqa.train.parallel import joined
+
+    settings = gather_settings(given)
+    with joined(pick_device(given["device"], current_rank().local)):
+        run = train(settings=settings, **given)
+        show_scores(run.folder, cache=given["cache"], device=given["device"], model_metrics=False)
+    if current_rank().number == 0:
+        folder = shlex.quote(str(run.folder))
+        click.echo(f'Next: reelqa ask {folder} VIDEO "QUESTION"')
+        if run.head == "gpt2":
+            click.echo(f"For BERTScore and BLEURT too: reelqa evaluate {folder}")
+
+
+@main.command()
+@run_argument
+@options(split_option, other_dataset, decoding_option, skip_option, cache_option, device_option)
+def evaluate(**given: Any) -> None:
+    """Score a run, and write its metrics, predictions and report."""
+    show_scores(**given)
+
+
+@main.command()
+@answerer_options
+@click.argument("video")
+@click.argument("questions", nargs=-1, required=True)
+@click.option("--candidates", callback=commas, help="Choose among these answers, with commas.")
+@click.option("--subtitles", type=PATH, help="SRT or WebVTT, for a gpt2 run.")
+@click.option("--metadata", type=PATH, help="A table of people and boxes, for a gpt2 run.")
+@click.option("--plot", type=PATH, help="Draw the last question's denoising steps to this PNG, SVG or PDF.")
+@options(decoding_option, json_option)
+def ask(video: str, questions: tuple[str, ...], plot: Path | None, as_json: bool, **given: Any) -> None:
+    """Answer questions about a video file, a folder of frames or a cached video's id."""
+    asked = {name: given.pop(name) for name in ("candidates", "subtitles", "metadata", "decoding")}
+    answerer = load_answerer(**given)
+    answers = answerer.ask_many(video, questions, **asked)
+    click.echo(json.dumps([a.as_json() for a in answers], indent=1) if as_json else "\n".join(map(str, answers)))
+    if plot:
+        from reelqa.infer.plot import plot_trace, save_plot
+
+        trace = answerer.explain(video, questions[-1], asked["candidates"])
+        save_plot(plot_trace(questions[-1], trace, answerer.frames(video)), plot)
+
+
+@main.command()
+@run_argument
+@click.argument("questions", type=PATH)
+@click.option("--out", type=PATH, help="A new .jsonl or .csv file.  [default: JSON Lines on stdout]")
+@options(other_dataset, decoding_option, skip_option, cache_option, device_option)
+def predict(**given: Any) -> None:
+    """Answer a file of questions about cached videos."""
+    from reelqa.train.prediction import json_lines, predict
+
+    rows = predict(**given)
+    click.echo(f"Wrote {len(rows):,} answers to {given['out']}\n" if given["out"] else json_lines(rows), nl=False)
+
+
+@main.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH)
+@options(split_option, cache_option, device_option)
+def compare(**given: Any) -> None:
+    """Compare runs, with intervals and paired differences from the first."""
+    from reelqa.train import compare
+
+    click.echo(compare(**given))
+
+
+@main.command()
+@click.argument("paper", type=click.Choice(["diffans", "generator"]))
+@cached_dataset
+@click.option("--out", type=PATH, help="The folder for the rows' runs.  [default: runs/DATASET-PAPER-tables]")
+@click.option("--only", callback=commas, help="For diffans, some of design,diffusion,scale,steps,alpha,blocks.")
+@training_options
+def tables(**given: Any) -> None:
+    """Run a paper's ablation tables. Run it again to resume."""
+    from reelqa.train import tables
+
+    settings = gather_settings(given)
+    click.echo(tables(settings=settings, **given))
+
+
+@main.command()
+@answerer_options
+@click.option("--port", type=click.IntRange(1, 65535), help="[default: the first free one from 7860]")
+def serve(port: int | None, **given: Any) -> None:
+    """Answer in a web page, on this machine only."""
+    from reelqa.infer.page import serve
+
+    page = serve(load_answerer(**given), port)
+    click.echo(f"Open {page.local_url} (Ctrl-C stops it)")
+    page.block_thread()
+
+
+@main.command()
+@click.option("--out", "folder", type=PATH, default="reelqa-demo", show_default=True)
+@device_option
+def demo(**given: Any) -> None:
+    """Do the whole job on small clips that it draws itself."""
+    from reelqa.infer.demo import demo
+
+    click.echo(demo(**given))
+
+
+@main.group()
+def data() -> None:
+    """Look at a data set's folder."""
+
+
+@data.command()
+@source_options
+def check(dataset: str, data: Path | None) -> None:
+    """Print the splits, missing videos, answer coverage and overlap."""
+    from reelqa.common.datasets import check_dataset, read_dataset
+
+    click.echo(check_dataset(read_dataset(dataset, data or Path("data", dataset))))
+
+
+@main.group("cache")
+def cache_group() -> None:
+    """Look after the feature cache."""
+
+
+@cache_group.command()
+@options(json_option, cache_option)
+def ls(cache: Path | None, as_json: bool) -> None:
+    """List the data sets and feature sets."""
+    from reelqa.cache import FeatureCache, upkeep
+
+    held = upkeep.contents(FeatureCache(cache))
+    click.echo(json.dumps(held, indent=1) if as_json else upkeep.describe(held))
+
+
+@cache_group.command()
+@cache_option
+def verify(cache: Path | None) -> None:
+    """Test every checksum. `extract` redoes what is damaged."""
+    from reelqa.cache import FeatureCache, upkeep
+
+    verdict = upkeep.verify(FeatureCache(cache))
+    click.echo(verdict)
+    sys.exit(1 if verdict.problems else 0)
+
+
+@cache_group.command()
+@click.option("--delete", is_flag=True, help="Remove it. Without this, nothing is changed.")
+@cache_option
+def gc(cache: Path | None, delete: bool) -> None:
+    """Show what no data set needs."""
+    from reelqa.cache import FeatureCache, upkeep
+
+    click.echo(upkeep.collect(FeatureCache(cache), delete))
+
+
+@cache_group.command()
+@cached_dataset
+@click.option("--features", "kind", default="clip", show_default=True, help="A kind, or an id from `cache ls`.")
+@click.option("--out", type=PATH, required=True, help="A new .npz, .h5 or .pth file.")
+@cache_option
+def export(cache: Path | None, **given: Any) -> None:
+    """Write features for other people's code."""
+    from reelqa.cache import FeatureCache, exchange
+
+    click.echo(f"Wrote {exchange.export_features(FeatureCache(cache), **given):,} videos to {given['out']}")
+
+
+@cache_group.command("import")
+@click.argument("source", type=PATH)
+@source_options
+@click.option("--features", "kind", type=click.Choice(["clip", "i3d"]), default="clip", show_default=True)
+@click.option("--clip-model", help="The CLIP that made them. Without it, no text terms and no new videos in `ask`.")
+@cache_option
+def import_(cache: Path | None, **given: Any) -> None:
+    """Take in a .npz, .h5 or .pth file, or a folder of .npy files."""
+    from reelqa.cache import FeatureCache, exchange
+
+    click.echo(exchange.import_features(FeatureCache(cache), **given))
+
+
+if __name__ == "__main__":
+    main()

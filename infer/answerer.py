@@ -1,0 +1,183 @@
+"""Answering questions about any video with a trained run."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..cache import FeatureCache, Rows
+from ..cache.keys import stamp
+from ..common.datasets import clip_beside, read_people, read_subtitles
+from ..common.errors import ReelError
+from ..common.limits import check_question
+from ..common.progress import note
+from ..common.records import Clip, Person, Question
+from ..extract import Extractor, sample_frames
+from ..train import Run
+from ..train.corpus import Corpus
+from ..train.denoiser import FRAMES
+from ..train.diffusion_head import DiffusionHead, Trace
+from ..train.head import Candidate
+from ..train.prediction import calibrated, run_corpus
+from ..train.videos import Videos
+
+REMEMBERED_VIDEOS = 16
+
+Location = Path | str
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    answer: str
+    confidence: float
+    candidates: list[Candidate]  # the likeliest first, each with its confidence
+    lacking: list[str]  # inputs that the run was trained on, and this video does not have
+
+    def __str__(self) -> str:
+        others = ", ".join(f"{text} {confidence:.0%}" for text, confidence in self.candidates[1:])
+        return f"{self.question}\n  {self.answer}  ({self.confidence:.0%}){f'   next: {others}' if others else ''}"
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"candidates": [{"answer": text, "confidence": p} for text, p in self.candidates]}
+
+
+class Subject(NamedTuple):
+    """What is being asked about."""
+
+    videos: Videos
+    blank: Question  # names the clips; it has no text
+    path: Path | None  # of the one video or frame folder, where it is at hand
+
+
+class Answerer:
+    """A run, kept loaded. It remembers its last videos' features, so a further question only runs the head."""
+
+    def __init__(self, run: Run, device: str, cache: FeatureCache) -> None:
+        self.run = run
+        self.head = run.load(device)
+        self._device, self._cache = device, cache
+        self._rows = lru_cache(REMEMBERED_VIDEOS)(self._extract)
+        self._frames = lru_cache(2)(lambda path, _: sample_frames(path, FRAMES))
+        self._lock = threading.Lock()
+
+    @classmethod
+    def load(
+        cls,
+        run: Run | Location,
+        device: str = "auto",
+        cache: FeatureCache | Location | None = None,
+        weights: Mapping[str, str] | None = None,
+    ) -> "Answerer":
+        """`weights` maps clip, i3d or boxes to the backbone's name or path, if it is no longer where the run had it."""
+        return cls(Run.open(run).with_weights(weights or {}), device, FeatureCache(cache))
+
+    def ask(self, video: Location, question: str, **options: Any) -> Answer:
+        """`video` is a file, a folder of frames, or a cached video's id. The options are those of `ask_many`."""
+        return self.ask_many(video, [question], **options)[0]
+
+    def ask_many(
+        self,
+        video: Location,
+        questions: Sequence[str],
+        *,
+        candidates: Sequence[str] = (),
+        decoding: str | None = None,
+        subtitles: Location | None = None,
+        metadata: Location | None = None,
+    ) -> list[Answer]:
+        """With `candidates`, choose among those. `subtitles` and `metadata` replace the files beside the video."""
+        for number, text in enumerate(questions, 1):
+            check_question(text, f"question {number}")
+        candidates = list(dict.fromkeys(filter(None, (" ".join(text.split()) for text in candidates))))
+        with self._lock:
+            subject = self._subject(video, subtitles, metadata)
+            if lacking := self._lacking(subject):
+                note(f"{self.run.folder} was trained with {' and '.join(lacking)}, which {video} lacks.")
+            asked = [subject.blank._replace(text=" ".join(text.split())) for text in questions]
+            predictions = calibrated(self.run, self.head, asked, subject.videos, decoding, candidates)
+        for question, prediction in zip(asked, predictions, strict=True):
+            if prediction.shortened:
+                note(f"The input for {question.text[:40]!r} was shortened to fit the model.")
+        return [
+            Answer(text, prediction.answer, prediction.candidates[0].probability, prediction.candidates, lacking)
+            for text, prediction in zip(questions, predictions, strict=True)
+        ]
+
+    def explain(self, video: Location, question: str, candidates: Sequence[str] = ()) -> Trace:
+        """The likeliest answers' probabilities at each denoising step, and the attention on each frame."""
+        if not isinstance(self.head, DiffusionHead):
+            raise ReelError(f"{self.run.folder} is a {self.run.head} run, and has no denoising steps to plot")
+        check_question(question, "the question")
+        with self._lock:
+            subject = self._subject(video)
+            asked = subject.blank._replace(text=" ".join(question.split()))
+            return self.head.explain(asked, subject.videos, candidates)
+
+    def frames(self, video: Location) -> np.ndarray | None:
+        """uint8 [16, H, W, 3]: the frames that CLIP sees. None for a cached video whose file is not at hand."""
+        with self._lock:
+            path = self._subject(video).path
+            return path and self._frames(path, stamp(str(path)))
+
+    @cached_property
+    def _extractor(self) -> Extractor:
+        return Extractor(self.run.features, self._device)
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        return run_corpus(self.run, self._cache)
+
+    def _extract(self, path: Path, people: tuple[Person, ...], version: tuple[int, int]) -> dict[str, Rows]:
+        """`version` only keeps a changed file from being taken for the one remembered."""
+        return self._extractor.rows(path, people) if self.run.features else {}
+
+    def _subject(self, video: Location, subtitles: Location | None = None, metadata: Location | None = None) -> Subject:
+        if (subtitles or metadata) and self.run.head != "gpt2":
+            raise ReelError(
+                f"subtitles and metadata are for gpt2 runs, and {self.run.folder} has a {self.run.head} head"
+            )
+        if not os.path.exists(video):
+            if subtitles or metadata:
+                raise ReelError(f"{video}: no such file. A cached video brings its own subtitles and metadata.")
+            return self._cached(str(video))
+        path = Path(video).absolute()
+        clip = clip_beside(path) if self.run.head == "gpt2" else Clip(path.name, path.name)
+        if subtitles:
+            clip = clip._replace(subtitles=read_subtitles(Path(subtitles)))
+        if metadata:
+            clip = clip._replace(people=read_people(Path(metadata)))
+        rows = self._rows(path, clip.people, stamp(str(path)))
+        videos = Videos(
+            {clip.id: clip}, self.run.specs, {kind: {clip.id: found}.__getitem__ for kind, found in rows.items()}
+        )
+        return Subject(videos, Question("", "", clip.id, ""), path)
+
+    def _cached(self, video: str) -> Subject:
+        unknown = f"{video}: no such file or folder, and no video with this id in {self.run.dataset}"
+        try:
+            corpus = self._corpus
+        except ReelError as error:
+            raise ReelError(f"{unknown} ({error})") from error
+        blank = corpus.with_shots(Question("", "", video, ""))
+        clips = corpus.dataset.clips
+        if not all(clip in clips and all(clip in found for found in corpus.features) for clip in blank.clip_ids):
+            raise ReelError(unknown)
+        path = corpus.dataset.root / clips[video].path if video in clips else None
+        return Subject(corpus.videos, blank, path if path and path.exists() else None)
+
+    def _lacking(self, subject: Subject) -> list[str]:
+        clips = [subject.videos.clips[clip] for clip in subject.blank.clip_ids]
+        people = [person for clip in clips for person in clip.people]
+        has = {
+            "S": ("subtitles (--subtitles)", any(clip.subtitles for clip in clips)),
+            "M": ("visual metadata (--metadata)", any(p.name or p.behavior or p.emotion for p in people)),
+            "B": ("boxes (--metadata)", any(person.box for person in people)),
+        }
+        inputs = self.run.settings.get("inputs", "")
+        return [name for letter, (name, present) in has.items() if letter in inputs and not present]

@@ -1,0 +1,42 @@
+"""The demo's data: short GIFs of a shape that drifts and changes colour, with generated questions."""
+
+import csv
+import itertools
+import random
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+COLOURS = {"red": (220, 30, 30), "green": (30, 160, 50), "blue": (30, 70, 220), "yellow": (240, 205, 20)}
+SHAPES = {"circle": 60, "square": 4, "triangle": 3}  # corners
+SPLITS = {"train": 72, "val": 18, "test": 36}  # clips; each 36 hold every shape with every pair of colours once
+FIRST, LAST, SHAPE = "what colour is the shape at first?", "what colour is the shape at the end?", "what shape is it?"
+SIDE, FRAMES = 224, 4
+
+
+def draw_clip(path: Path, shape: str, first: str, last: str, chance: random.Random) -> None:
+    radius, grey = chance.randint(50, 75), chance.randint(215, 255)
+    start, end = ([chance.randint(radius, SIDE - radius) for _ in "xy"] for _ in range(2))
+    frames = []
+    for number in range(FRAMES):
+        x, y = (a + (b - a) * number / (FRAMES - 1) for a, b in zip(start, end, strict=True))
+        frames.append(Image.new("RGB", (SIDE, SIDE), (grey,) * 3))
+        colour = COLOURS[first if number < FRAMES / 2 else last]
+        ImageDraw.Draw(frames[-1]).regular_polygon((x, y, radius), SHAPES[shape], fill=colour)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=300, loop=0)
+
+
+def draw_set(root: Path, seed: int = 0) -> None:
+    """Write clips and train.csv, val.csv and test.csv. Only frame order tells the first colour from the last."""
+    chance = random.Random(seed)
+    kinds = [(shape, *colours) for shape in SHAPES for colours in itertools.permutations(COLOURS, 2)]
+    for split, count in SPLITS.items():
+        chance.shuffle(kinds)
+        rows = [("video", "question", "answer")]
+        for number, (shape, first, last) in zip(range(count), itertools.cycle(kinds)):
+            video = f"clips/{split}{number:03}.gif"
+            draw_clip(root / video, shape, first, last, chance)
+            rows += [(video, FIRST, first), (video, LAST, last), (video, SHAPE, shape)]
+        with open(root / f"{split}.csv", "w", newline="") as file:
+            csv.writer(file).writerows(rows)

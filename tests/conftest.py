@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    """No test touches the user's own cache."""
+    monkeypatch.setenv("REELQA_CACHE", str(tmp_path / "default-cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("REELQA_TEST_DATA"):
+        pytest.skip("set REELQA_TEST_DATA to a folder of real clips and question files")
+    return Path(os.environ["REELQA_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def roberta(tmp_path_factory):
+    from tiny_language import make_roberta
+
+    return str(make_roberta(tmp_path_factory.mktemp("roberta")))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    from tiny_language import make_gpt2
+
+    return str(make_gpt2(tmp_path_factory.mktemp("gpt2")))
+
+
+@pytest.fixture(scope="session")
+def clip_model(tmp_path_factory):
+    from tiny_backbones import make_clip
+
+    return str(make_clip(tmp_path_factory.mktemp("clip")))
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A cache that tests only read."""
+    from toy import make_toy
+
+    folder = tmp_path_factory.mktemp("toy")
+    features = make_toy(folder / "data", folder / "cache")
+    return SimpleNamespace(root=folder / "data", cache=folder / "cache", features=features)

@@ -1,0 +1,177 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel
+
+from reelqa.cache import FeatureCache, FeatureSpec
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Question
+from reelqa.extract.specs import clip_spec
+from reelqa.train import evaluate, train
+from reelqa.train.ablations import PAPERS
+from reelqa.train.clip_text import ClipText
+from reelqa.train.corpus import Corpus
+from reelqa.train.diffusion_head import DiffusionHead
+from reelqa.train.layers import Attention
+from reelqa.train.vocabulary import count_answers
+from toy import FAST, make_toy, store, write_questions
+
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+SMALL = {"default": {"width": 32, "frozen_layers": 1, "epochs": 3}, "paper": {"epochs": 12}}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory, clip_model):
+    """Made-up features under the tiny CLIP's spec, so that its text tower is used."""
+    folder = tmp_path_factory.mktemp("corpus")
+    make_toy(folder / "data", folder / "cache", spec=clip_spec(clip_model))
+    cache = FeatureCache(folder / "cache")
+    return Corpus(cache, cache.manifest(), cache.manifest().dataset(), ["clip"])
+
+
+def fresh(corpus, roberta, recipe, device="cpu", **changes):
+    """An untrained head, its silent layers given random weights."""
+    torch.manual_seed(0)
+    options = SMALL[recipe] | {"language_model": roberta, "precision": "fp32", "blocks": 2} | changes
+    config = DiffusionHead.recipes[recipe].updated(options)
+    head = DiffusionHead.create(config, corpus.usable("train"), corpus.videos, torch.device(device))
+    for weight in head.network.parameters():
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=0.2)
+    return head.eval()
+
+
+def scores(head, questions, videos, **options):
+    predictions = head.predict(questions, videos, **options)
+    return np.array([[p for _, p in sorted(prediction.candidates)] for prediction in predictions]), predictions
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recipe, sampler", [("paper", "ddim"), ("paper", "ddpm"), ("default", "ddim")])
+def test_a_question_gets_the_same_answer_alone_as_in_a_batch(corpus, roberta, recipe, sampler, device):
+    head, questions = fresh(corpus, roberta, recipe, device, sampler=sampler), corpus.usable("val")[:8]
+    together, predictions = scores(head, questions, corpus.videos)
+    for question, expected, prediction in zip(questions, together, predictions, strict=True):
+        alone, [own] = scores(head, [question], corpus.videos)
+        assert own.answer == prediction.answer
+        np.testing.assert_allclose(alone[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recipe", ["paper", "default"])
+def test_in_bf16_probabilities_stay_within_three_hundredths(corpus, roberta, recipe, device):
+    questions, answers = corpus.usable("val"), list(count_answers(corpus.usable("train")))
+    exact, rough = (
+        scores(
+            fresh(corpus, roberta, recipe, device, precision=precision), questions, corpus.videos, candidates=answers
+        )[0]
+        for precision in ("fp32", "bf16")
+    )
+    assert 0 < np.abs(exact - rough).max() < 0.03
+
+
+def test_stored_lower_layers_give_robertas_own_output(corpus, roberta):
+    head = fresh(corpus, roberta, "default")
+    batch = head.examples(corpus.usable("val"), corpus.videos).batch([0, 1, 2])
+    assert "lower" in batch and not batch["mask"].all()
+    expected = AutoModel.from_pretrained(roberta)(batch["ids"], batch["mask"]).last_hidden_state
+    torch.testing.assert_close(head._words(batch)[batch["mask"]], expected[batch["mask"]])
+
+
+def test_attention_with_reused_keys_is_torchs():
+    ours, theirs = Attention(16, 4, 0.0), torch.nn.MultiheadAttention(16, 4, batch_first=True)
+    theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key_value.weight])
+    theirs.in_proj_bias.data = torch.cat([ours.query.bias, ours.key_value.bias])
+    theirs.out_proj.load_state_dict(ours.out.state_dict())
+    x, source, mask = torch.randn(2, 3, 16), torch.randn(2, 5, 16), torch.arange(5) < torch.tensor([[5], [2]])
+    expected, weights = theirs(x, source, source, key_padding_mask=~mask)
+    torch.testing.assert_close(ours(x, ours.memory(source), mask), expected)
+    torch.testing.assert_close(ours.weights(x, ours.memory(source))[0], weights[0])
+
+
+def test_text_embeddings_are_open_clips(clip_model):
+    import open_clip
+
+    texts = ["a photo of cat", "a", "a photo of " + "very " * 90 + "long", "a"]
+    model = open_clip.create_model(f"local-dir:{clip_model}").eval()
+    expected = model.encode_text(open_clip.tokenize(texts), normalize=True)
+    torch.testing.assert_close(ClipText(clip_spec(clip_model))(texts, torch.device("cpu")), expected)
+
+
+def test_every_ablation_of_the_paper_changes_the_model_and_trains_all_its_weights(corpus, roberta):
+    rows = {str(changes): changes for group in PAPERS["diffans"][1].values() for changes in group.values()}
+    usual, outcomes = replace(DiffusionHead.recipes["paper"], blocks=2), {}
+    for changes in rows.values():
+        head = fresh(corpus, roberta, "paper", **changes)
+        loss = head(head.examples(corpus.usable("val"), corpus.videos).batch(range(8)))
+        loss.backward()
+        assert all(weight.grad is not None for weight in head.parameters()), changes
+        outcomes[usual.updated(changes)] = (
+            loss.item(),
+            head.predict(corpus.usable("val")[:1], corpus.videos)[0].candidates[0],
+        )
+    assert len(set(outcomes.values())) == len(outcomes) > 20
+
+
+def test_candidates_may_be_new_to_the_default_recipe_only(corpus, roberta):
+    questions = corpus.usable("val")[:1]
+    for candidates in ["Red", "blue"], ["red", "a zebra", "Mauve"]:
+        [prediction] = fresh(corpus, roberta, "default").predict(questions, corpus.videos, candidates=candidates)
+        assert sorted(text for text, _ in prediction.candidates) == sorted(candidates)
+        assert sum(p for _, p in prediction.candidates) == pytest.approx(1)
+    with pytest.raises(ReelError, match="a zebra: not among"):
+        fresh(corpus, roberta, "paper").predict(questions, corpus.videos, candidates=["red", "a zebra"])
+
+
+def test_the_trace_ends_at_the_answer(corpus, roberta):
+    head, question = fresh(corpus, roberta, "paper"), corpus.usable("val")[0]
+    trace, [prediction] = head.explain(question, corpus.videos), head.predict([question], corpus.videos)
+    assert len(trace.probabilities) == 51
+    assert (trace.answers[0], trace.probabilities[-1][0]) == pytest.approx(prediction.candidates[0])
+    assert len(trace.attention) == 16 and sum(trace.attention) == pytest.approx(1)
+
+
+def test_the_vocabulary_breaks_ties_whatever_the_order():
+    questions = [Question("", "train", "", "", answer) for answer in ["b", "Z", "a", "z ", "c"]]
+    assert list(count_answers(questions, 3)) == list(count_answers(questions[::-1], 3)) == ["z", "a", "b"]
+
+
+def test_only_the_default_recipe_sees_frame_order(tmp_path, roberta):
+    """Each clip comes forwards and backwards, and drifts only a little beside its content."""
+    random, features, root = np.random.default_rng(0), {}, tmp_path / "data"
+    root.mkdir()
+    drift = np.linspace(-0.2, 0.2, 16)[:, None] * random.normal(size=32)
+    for split, count in ("train", 60), ("val", 8), ("test", 20):
+        rows = []
+        for number in range(count):
+            clip = random.normal(size=32) + drift + 0.1 * random.normal(size=(16, 32))
+            for answer, values in ("left", clip), ("right", clip[::-1]):
+                features[video := f"{split}{number}{answer}"] = values
+                (root / f"{video}.mp4").write_text(video)
+                rows.append((video, "where does it end", answer))
+        write_questions(root / f"{split}.csv", rows)
+    store(root, None, "order", FeatureSpec(kind="clip", dim=32, settings={}), features)
+    accuracy = {
+        recipe: evaluate(
+            train(out=tmp_path / recipe, recipe=recipe, settings=FAST | small | {"language_model": roberta})
+        )["accuracy"]
+        for recipe, small in SMALL.items()
+    }
+    assert accuracy["default"] >= 95 and accuracy["paper"] == 50
+
+
+@pytest.mark.parametrize("head, recipe", [("diffusion", "paper"), ("diffusion", "default"), ("classifier", "paper")])
+def test_it_learns_from_the_video(toy, roberta, tmp_path, head, recipe):
+    settings = FAST | SMALL[recipe] | {"language_model": roberta, "epochs": 25 if recipe == "paper" else 8}
+    metrics = evaluate(
+        train(head, out=tmp_path / "run", cache=toy.cache, recipe=recipe, settings=settings), cache=toy.cache
+    )
+    assert metrics["accuracy"] >= 90 and metrics["baselines"]["commonest answer of the type"] < 35
+    assert ("estimates" in metrics) == (head == "diffusion")
+
+
+def test_the_blind_baseline_sees_nothing(toy, roberta, tmp_path):
+    settings = FAST | SMALL["default"] | {"language_model": roberta, "blind": True}
+    assert evaluate(train(out=tmp_path / "run", cache=toy.cache, settings=settings), cache=toy.cache)["accuracy"] < 35

@@ -1,0 +1,97 @@
+"""`tables`: each paper's ablations in one command. Finished rows are kept, so running it again resumes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..cache import FeatureCache
+from ..common.errors import ReelError
+from ..common.files import read_json, write_bytes
+from ..common.table import table
+from .bootstrap import Interval
+from .comparison import evaluated
+from .heads import HEADS
+from .scores import TEXT_METRICS
+from .training import train
+
+Rows = dict[str, dict[str, Any]]  # a row's name, and how its settings differ from the paper's recipe
+
+_BARE = {"projector": False, "question_encoder": False}
+
+
+def _sweep(setting: str, *values: Any) -> Rows:
+    return {f"{setting} {value}": {setting: value} for value in values}
+
+
+PAPERS: dict[str, tuple[str, dict[str, Rows]]] = {
+    "diffans": (
+        "diffusion",
+        {
+            "design": {  # Table 3
+                "backbones and a linear layer": {**_BARE, "condition_generator": False, "denoiser": False},
+                "+ answer denoiser": {**_BARE, "condition_generator": False},
+                "+ condition generator": _BARE,
+                "+ projector and question encoder": {},
+            },
+            "diffusion": {  # Table 4a
+                "DiffAns": {},
+                "no intensity": {"intensity": False},
+                "MSE loss": {"loss": "mse"},
+                "DDPM": {"sampler": "ddpm"},
+                "linear schedule": {"schedule": "linear"},
+            },
+            "scale": _sweep("scale", 0.1, 0.5, 1.0, 2.0),  # Table 4b
+            "steps": _sweep("steps", 10, 50, 100, 200),  # Table 4c
+            "alpha": _sweep("alpha", 0.0, 0.1, 0.5, 1.0, 2.0),  # Figure 5a
+            "blocks": _sweep("blocks", 1, 2, 3, 4, 5),  # Figure 5b
+        },
+    ),
+    "generator": ("gpt2", {"inputs": _sweep("inputs", "S", "S,V", "S,B", "S,M", "S,M,V", "S,M,B", "S,M,V,B")}),
+}
+
+
+def tables(
+    paper: str,
+    dataset: str | None = None,
+    out: Path | str | None = None,
+    *,
+    only: Sequence[str] = (),
+    settings: Mapping[str, Any] | None = None,
+    cache: FeatureCache | Path | str | None = None,
+    device: str = "auto",
+    **training: Any,
+) -> str:
+    """Train and score each row with the paper's recipe. Returns the tables, and writes them to OUT/tables.md."""
+    head, groups = PAPERS[paper]
+    if unknown := set(only) - groups.keys():
+        raise ReelError(f"{paper} has no table {', '.join(sorted(unknown))}: its tables are {', '.join(groups)}")
+    manifest = FeatureCache(cache).manifest(dataset)
+    folder = Path(out or Path("runs", f"{manifest.folder.parent.name}-{paper}-tables"))
+    base = HEADS[head].recipes["paper"].updated(settings or {})
+    usual = asdict(HEADS[head].plan(base, manifest.dataset(), ["clip"], [])[0] if head == "diffusion" else base)
+    sections = []
+    for title in only or groups:
+        results = {}
+        for name, changes in groups[title].items():
+            # Named by what differs, so that a row which several tables share is trained once.
+            differing = "-".join(f"{key}-{value}" for key, value in changes.items() if value != usual[key])
+            place = folder / re.sub(r"[^\w.-]", "", differing or "paper")
+            options = {"recipe": "paper", "settings": {**(settings or {}), **changes}, "resume": True, **training}
+            run = train(head, manifest.ref, place, cache=cache, device=device, **options)
+            results[name] = read_json(evaluated(run, None, cache=cache, device=device) / "metrics.json")
+        shared = [key for key in TEXT_METRICS if all(key in metrics for metrics in results.values())]
+        rows = [
+            [
+                name,
+                Interval(metrics["accuracy"], *metrics["interval"]).text(),
+                *(f"{metrics[key]:.1f}" for key in shared),
+            ]
+            for name, metrics in results.items()
+        ]
+        split = results[name]["split"]
+        sections.append(table([title, f"accuracy on {split}", *map(TEXT_METRICS.get, shared)], rows))
+    text = "\n\n".join(sections)
+    write_bytes(folder / "tables.md", f"{text}\n".encode())
+    return text

@@ -1,0 +1,123 @@
+"""A run's answers for videos in the cache, and `predict`, which writes them for a file of questions."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..cache import FeatureCache
+from ..common.errors import ReelError
+from ..common.files import write_bytes
+from ..common.records import Question
+from .calibration import Calibration
+from .corpus import Corpus
+from .head import Head, Prediction
+from .parallel import shared_map
+from .run import Run
+from .videos import Videos
+
+
+def run_corpus(run: Run, cache: FeatureCache, dataset: str | None = None) -> Corpus:
+    """The run's features for `dataset`; by default for its own, which another cache may hold under the same name."""
+    name = run.dataset.partition("@")[0]
+    own = any(manifest.ref == run.dataset for manifest in cache.manifests())
+    manifest = cache.manifest(dataset or (run.dataset if own else name))
+    data = manifest.dataset()
+    for spec in run.features:
+        if not cache.fitting(manifest, spec.id, data.clips):
+            raise ReelError(f"{run.folder} needs {spec} for {name}, and {cache.path} lacks them. Run `reelqa extract`.")
+    corpus = Corpus(cache, manifest, data, [spec.id for spec in run.features])
+    if not (dataset or own or corpus.questions_digest() == run.questions_digest):
+        raise ReelError(
+            f"the {name} in this cache ({manifest.root}) has other training questions than {run.folder} had. "
+            f"To use it all the same, give --dataset {manifest.ref}."
+        )
+    return corpus
+
+
+def calibrated(
+    run: Run,
+    head: Head,
+    questions: Sequence[Question],
+    videos: Videos,
+    decoding: str | None = None,
+    candidates: Sequence[str] = (),
+) -> list[Prediction]:
+    """Predictions with calibrated confidence. Among given candidates, probabilities are relative to each other."""
+    if decoding and run.head != "gpt2":
+        raise ReelError(f"--decoding is for gpt2 runs, and {run.folder} has a {run.head} head")
+    unlabelled = [question._replace(answer=None, other_answers=()) for question in questions]
+    predictions = head.predict(unlabelled, videos, decoding, candidates)
+    if candidates:
+        return predictions
+    calibration = Calibration(*run.calibration or ())
+    return [replace(prediction, candidates=calibration.apply(prediction.candidates)) for prediction in predictions]
+
+
+def answer_all(
+    run: Run, head: Head, corpus: Corpus, questions: Sequence[Question], decoding: str | None
+) -> list[Prediction | None]:
+    """None where a question's video has no features. Under torchrun, each question is answered by one rank."""
+    usable = list(filter(corpus.has_features, questions))
+    if not usable:
+        raise ReelError(f"none of the {len(questions):,} questions has features: run `reelqa extract` first")
+    made = iter(shared_map(lambda share: calibrated(run, head, share, corpus.videos, decoding), usable))
+    return [next(made) if corpus.has_features(question) else None for question in questions]
+
+
+def row(question: Question, prediction: Prediction | None) -> dict[str, Any]:
+    return {
+        "id": question.id,
+        "video": question.video,
+        "question": question.text,
+        "prediction": prediction and prediction.answer,
+        "confidence": prediction and round(prediction.candidates[0].probability, 4),
+    }
+
+
+def json_lines(rows: Sequence[dict[str, Any]]) -> str:
+    return "".join(json.dumps(entry) + "\n" for entry in rows)
+
+
+def _csv(rows: Sequence[dict[str, Any]]) -> str:
+    def inert(cell: Any) -> Any:
+        """A spreadsheet would run such a cell as a formula. After an apostrophe it stays text."""
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows([list(rows[0]), *(map(inert, entry.values()) for entry in rows)])
+    return "\ufeff" + text.getvalue()  # without the mark, Excel takes UTF-8 for its own code page
+
+
+def predict(
+    run: Run | Path | str,
+    questions: Path | str,
+    out: Path | str | None = None,
+    *,
+    cache: FeatureCache | Path | str | None = None,
+    dataset: str | None = None,
+    device: str = "auto",
+    decoding: str | None = None,
+    skip_missing: bool = False,
+) -> list[dict[str, Any]]:
+    """Answer a file of questions about cached videos. `out` is a new file that ends in .jsonl or .csv."""
+    from ..common.datasets import read_questions
+
+    write = None
+    if out is not None:
+        if not (write := {".jsonl": json_lines, ".csv": _csv}.get(Path(out).suffix.lower())):
+            raise ReelError(f"{out}: the output's name must end in .jsonl or .csv")
+        if Path(out).exists():
+            raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
+    run = Run.open(run)
+    corpus = run_corpus(run, FeatureCache(cache), dataset)
+    asked = [corpus.with_shots(question) for question in read_questions(Path(questions), corpus.dataset.clips)]
+    if not skip_missing:
+        corpus.require_features(asked, "For new videos, extract their folder under a name and give that --dataset.")
+    rows = list(map(row, asked, answer_all(run, run.load(device), corpus, asked, decoding)))
+    if out and write:
+        write_bytes(Path(out), write(rows).encode(errors="replace"))
+    return rows

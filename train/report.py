@@ -1,0 +1,87 @@
+"""report.html: one self-contained page."""
+
+import base64
+import io
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..common.errors import ReelError
+from ..common.records import Dataset, Question
+from .loop import best_epoch
+from .run import Run
+from .scores import confusions, group_table, headlines
+
+FrameSampler = Callable[[Path, int], np.ndarray]  # a video and a count, to uint8 [count, H, W, 3]
+
+EXAMPLES = 6  # right ones, and as many wrong ones
+STRIP_FRAMES = 4
+
+
+def render_report(
+    run: Run,
+    metrics: dict[str, Any],
+    rows: Sequence[dict[str, Any]],
+    questions: Sequence[Question],
+    dataset: Dataset,
+    frames: FrameSampler | None,
+) -> str:
+    import jinja2
+
+    def examples(correct: bool) -> list[dict[str, Any]]:
+        pool = [i for i, row in enumerate(rows) if row["correct"] == correct and row["prediction"] is not None]
+        chosen = random.Random(0).sample(pool, min(len(pool), EXAMPLES))
+        return [rows[index] | {"strip": _strip(dataset, questions[index], frames)} for index in chosen]
+
+    template = Path(__file__).with_name("report.html").read_text("utf-8")
+    return jinja2.Template(template, autoescape=True).render(
+        run=run,
+        name=run.folder.resolve().name,
+        metrics=metrics,
+        headlines=headlines(metrics),
+        bars={"this run": metrics["accuracy"]} | metrics["baselines"],
+        groups=group_table(metrics),
+        curves=_curves(run.history or []),
+        confusions=confusions(rows, 10),
+        examples={"Right answers": examples(True), "Wrong answers": examples(False)},
+    )
+
+
+def _data_url(kind: str, save: Callable[[io.BytesIO], object]) -> str:
+    buffer = io.BytesIO()
+    save(buffer)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _curves(history: list[dict[str, Any]]) -> str:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    best = best_epoch(history)
+    for axes, key, title in zip(figure.subplots(1, 2), ("loss", "val"), ("Training loss", "Score on val"), strict=True):
+        axes.plot([entry["epoch"] for entry in history], [entry[key] for entry in history], ".-", color="#2b6cb0")
+        axes.plot(best["epoch"], best[key], "o", color="#dd6b20", label="epoch kept")
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return _data_url("svg+xml", lambda buffer: figure.savefig(buffer, format="svg"))
+
+
+def _strip(dataset: Dataset, question: Question, frames: FrameSampler | None) -> str | None:
+    """A few frames side by side; of a scene, those of its middle shot."""
+    from PIL import Image
+
+    path = dataset.root / dataset.clips[question.clip_ids[len(question.clip_ids) // 2]].path
+    if frames is None or not path.exists():
+        return None
+    try:
+        image = Image.fromarray(np.hstack(list(frames(path, STRIP_FRAMES))))
+    except ReelError:
+        return None  # the scores come from the cache, whatever has become of the file
+    image.thumbnail((640, 120))
+    return _data_url("jpeg", lambda buffer: image.save(buffer, "JPEG", quality=80))

@@ -1,0 +1,169 @@
+"""From predictions to the figures in metrics.json, and those as text. Scores are in percent."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..common.errors import ReelError
+from ..common.records import Question, is_correct, normalise_answer
+from ..common.table import table
+from .bootstrap import Interval, interval
+from .calibration import calibration_error
+from .head import Prediction
+from .vocabulary import count_answers
+
+TEXT_METRICS = {
+    "bleu1": "BLEU-1",
+    "bleu4": "BLEU-4",
+    "meteor": "METEOR",
+    "bertscore": "BERTScore",
+    "bleurt": "BLEURT",
+    "wups0": "WUPS at 0",
+    "wups9": "WUPS at 0.9",
+}
+MAX_GROUPS = 12  # shown; metrics.json has them all
+
+Summary = Callable[[Sequence[int]], dict[str, float]]  # further scores of the questions at some indices
+
+
+def score(
+    questions: Sequence[Question],
+    predictions: Sequence[Prediction | None],
+    train: Sequence[Question],
+    vocabulary: Sequence[str] | None,
+    further: Sequence[Summary] = (),
+) -> dict[str, Any]:
+    """A question without a prediction, or with an answer outside the vocabulary, counts as wrong."""
+
+    def hits(answers: Iterable[str | None]) -> np.ndarray:
+        return np.array([is_correct(said, q.answer) for said, q in zip(answers, questions, strict=True)], float)
+
+    def summary(indices: Sequence[int]) -> dict[str, Any]:
+        extra = {name: value for more in further for name, value in more(indices).items()}
+        return {"accuracy": 100 * correct[list(indices)].mean(), "questions": len(indices), **extra}
+
+    def grouped(names: Callable[[Question], Sequence[str]]) -> dict[str, Any]:
+        groups = defaultdict(list)
+        for index, question in enumerate(questions):
+            for name in names(question):
+                groups[name].append(index)
+        return {name: summary(groups[name]) for name in sorted(groups, key=lambda name: (-len(groups[name]), name))}
+
+    videos = [question.video for question in questions]
+    correct = hits(p.answer if p else None for p in predictions)
+    answered = [index for index, prediction in enumerate(predictions) if prediction]
+    made = [prediction for prediction in predictions if prediction]
+    metrics = summary(range(len(questions))) | {
+        "interval": interval(correct, videos)[1:],
+        "videos": len(set(videos)),
+        "missing_features": len(questions) - len(made),
+        "shortened": sum(prediction.shortened for prediction in made),
+        "calibration_error": calibration_error([p.candidates[0].probability for p in made], correct[answered].tolist()),
+        "baselines": {name: 100 * hits(said).mean() for name, said in _guesses(train, questions).items()},
+        "by_type": grouped(lambda question: [question.type or "all"]),
+        "by_level": dict(sorted(grouped(lambda question: question.levels).items())),
+    }
+    if vocabulary is not None:
+        known = set(vocabulary)
+        metrics["coverage"] = 100 * np.mean([normalise_answer(q.answer or "") in known for q in questions])
+        listed = (
+            any(is_correct(c.answer, questions[i].answer) for c in p.candidates)
+            for i, p in zip(answered, made, strict=True)
+        )
+        metrics["top5"] = 100 * sum(listed) / len(questions)
+    if made[0].variants:
+        others = {name: hits(p.variants[name] if p else None for p in predictions) for name in made[0].variants}
+        metrics["estimates"] = {name: 100 * hit.mean() for name, hit in (others | {"all_steps": correct}).items()}
+        metrics["gain_over_classifier"] = interval(correct - others["classifier"], videos)
+    return metrics
+
+
+def _guesses(train: Sequence[Question], questions: Sequence[Question]) -> dict[str, list[str | None]]:
+    """What one scores with neither video nor model."""
+    commonest = next(iter(count_answers(train, 1)), None)
+    by_type = defaultdict(list)
+    for question in train:
+        by_type[question.type].append(question)
+    typical = {kind: next(iter(count_answers(group, 1))) for kind, group in by_type.items()}
+    return {
+        "commonest answer": [commonest] * len(questions),
+        "commonest answer of the type": [typical.get(question.type, commonest) for question in questions],
+    }
+
+
+def text_summaries(
+    questions: Sequence[Question], said: Sequence[str], *, generated: bool, wups: bool, models: bool, device: str
+) -> tuple[list[Summary], dict[str, Any]]:
+    """The metrics for phrases and sentences, and what metrics.json says about them."""
+    if not (generated or wups):
+        return [], {}
+    from . import text_metrics
+
+    summaries: list[Summary] = []
+    variants: dict[str, str] = {}
+    unavailable: dict[str, str] = {}
+    if generated:
+        scores = text_metrics.text_scores(said, [q.answer or "" for q in questions], device=device, models=models)
+        summaries, variants, unavailable = [scores.summary], scores.variants, scores.unavailable
+    if wups:
+        references = [[question.answer or "", *question.other_answers] for question in questions]
+        try:
+            values = {
+                name: np.array(text_metrics.wups(said, references, [q.type for q in questions], threshold))
+                for name, threshold in (("wups0", 0.0), ("wups9", 0.9))
+            }
+            summaries.append(lambda indices: {name: 100 * v[list(indices)].mean() for name, v in values.items()})
+        except ReelError as error:
+            unavailable["wups0"] = unavailable["wups9"] = str(error)
+    return summaries, {"variants": variants, "unavailable": unavailable}
+
+
+def confusions(rows: Sequence[dict[str, Any]], count: int) -> list[tuple[tuple[str, str], int]]:
+    wrong = (row for row in rows if row["prediction"] is not None and not row["correct"])
+    return Counter((row["answer"], row["prediction"]) for row in wrong).most_common(count)
+
+
+def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    """The overall figures, each with its name."""
+    accuracy = Interval(metrics["accuracy"], *metrics["interval"]).text()
+    lines = [("exact match" if "decoding" in metrics else "accuracy", f"{accuracy} (95% interval over videos)")]
+    if "top5" in metrics:
+        lines += [("top 5", f"{metrics['top5']:.1f}"), ("answers in the vocabulary", f"{metrics['coverage']:.1f}")]
+    if "estimates" in metrics:
+        lines.append(
+            ("classifier / one step / all steps", " / ".join(f"{v:.1f}" for v in metrics["estimates"].values()))
+        )
+        lines.append(("all steps minus classifier", Interval(*metrics["gain_over_classifier"]).text("+")))
+    for key, name in TEXT_METRICS.items():
+        if key in metrics:
+            variant = metrics["variants"].get(key)
+            lines.append((name, f"{metrics[key]:.1f}" + (f" ({variant})" if variant else "")))
+        elif key in metrics.get("unavailable", {}):
+            lines.append((name, f"unavailable: {metrics['unavailable'][key]}"))
+    lines.append(("calibration error", f"{metrics['calibration_error']:.3f}"))
+    lines += [(f"baseline: {name}", f"{value:.1f}") for name, value in metrics["baselines"].items()]
+    counts = {
+        "missing_features": "questions without features, counted as wrong",
+        "shortened": "inputs shortened to fit",
+    }
+    return lines + [(name, f"{metrics[key]:,}") for key, name in counts.items() if metrics[key]]
+
+
+def group_table(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Header and rows: the commonest question types, then the difficulty levels."""
+    columns = {"accuracy": "accuracy"} | {key: name for key, name in TEXT_METRICS.items() if key in metrics}
+    groups = [*list(metrics["by_type"].items())[:MAX_GROUPS], *metrics["by_level"].items()]
+    rows = [[name, f"{group['questions']:,}", *(f"{group[key]:.1f}" for key in columns)] for name, group in groups]
+    return ["type", "questions", *columns.values()], rows
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    lines = headlines(metrics)
+    width = max(len(name) for name, _ in lines)
+    decoding = f", {metrics['decoding']} decoding" if "decoding" in metrics else ""
+    title = f"{metrics['split']}: {metrics['questions']:,} questions about {metrics['videos']:,} videos{decoding}"
+    return "\n".join(
+        [title, *(f"  {name:{width}}  {value}" for name, value in lines), "", table(*group_table(metrics))]
+    )
