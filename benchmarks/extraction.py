@@ -132,19 +132,19 @@ def all_cached(setup: Setup) -> Iterator[Row]:
 
 
 def scale(setup: Setup) -> Iterator[Row]:
-    large = setup.count or MANY
+    large = setup.count or (MANY if setup.device.startswith("cuda") else MANY // 4)
     with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
-        results = []
-        for count in (large // 10, large):
+        runs = []
+        for count in (large // 400 + 1, large // 10, large):
             videos, model = tiny_set(setup, count, Path(scratch, f"videos-{count}"))
-            elapsed, peak_mb = run_extract(videos, Path(scratch, f"cache-{count}"), model, "cpu")
-            results.append((1000 * elapsed / count, peak_mb))
+            runs.append((count, *run_extract(videos, Path(scratch, f"cache-{count}"), model, setup.device)))
             shutil.rmtree(videos)
-    common = {"baseline_name": f"ours with {large // 10:,} videos", "note": "tiny videos and model, start-up included"}
-    (small_ms, small_mb), (large_ms, large_mb) = results
+    (few, start_up, _), *runs = runs
+    small_ms, large_ms = (1000 * (elapsed - start_up) / (count - few) for count, elapsed, _ in runs)
+    row = partial(Row, baseline_name=f"ours with {large // 10:,} videos", note="tiny videos and model")
     name = f"extract, {large:,} videos"
-    yield Row(name=f"{name}: time", unit="ms a video", ours=large_ms, baseline=small_ms, target="0.83x", **common)
-    yield Row(name=f"{name}: memory", unit="MB", ours=large_mb, baseline=small_mb, target="flat", **common)
+    yield row(name=f"{name}: time after start-up", unit="ms a video", ours=large_ms, baseline=small_ms, target="0.83x")
+    yield row(name=f"{name}: memory", unit="MB", ours=runs[1][2], baseline=runs[0][2], target="flat")
 
 
 def long_video(setup: Setup) -> Iterator[Row]:

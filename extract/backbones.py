@@ -45,6 +45,11 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
+def nvdec_decoders(device: torch.device) -> int:
+    """Each costs a CUDA context. Memory also tracks the number of video engines: seven on an H100, often one."""
+    return min(torch.cuda.get_device_properties(device).total_memory // (12 * 2**30), 6) if device.type == "cuda" else 0
+
+
 class Backbone:
     """One model on one device. It maps uint8 pixels on that device to fp32 features [items, dim]."""
 

@@ -14,16 +14,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..cache import FeatureSpec
 from ..common.errors import ReelError
-from ..common.progress import note
 from ..common.records import Person
 from .sampling import Chunk
 
@@ -31,7 +31,7 @@ TIME_LIMIT = 60.0  # seconds that a decoder may go without progress
 START_SECONDS = 600.0  # a cold network file system can be slow to import torch
 QUEUED_PER_WORKER = 48  # messages; a short video is three, and about 2.4 MB
 QUIET_SECONDS = 0.2
-NVDEC_SESSIONS = 10  # per GPU; an H100 has seven engines
+NO_GPU = 255
 # Loads this very copy of the package, whether it is installed or a checkout under any name.
 LAUNCH = """
 import importlib.util, sys
@@ -80,14 +80,12 @@ class Forker:
                 env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
             )
 
-    def fork(self, count: int = 1, gpu: int | None = None) -> list[socket.socket]:
-        """Sockets to a new process that serves each in a thread."""
-        ours, theirs = zip(*(socket.socketpair() for _ in range(count)), strict=True)
-        with suppress(OSError):  # reading from the sockets will show it
-            socket.send_fds(self._socket, [bytes([0 if gpu is None else gpu + 1])], [end.fileno() for end in theirs])
-        for end in theirs:
-            end.close()
-        return list(ours)
+    def fork(self, gpu: int) -> socket.socket:
+        """The socket to a new decoder."""
+        ours, theirs = socket.socketpair()
+        with theirs, suppress(OSError):  # reading from `ours` will show it
+            socket.send_fds(self._socket, [bytes([gpu])], [theirs.fileno()])
+        return ours
 
     def kill(self, pid: int) -> None:
         if self._process.poll() is None:  # it reaps no child until it ends, so the number is still that child's
@@ -107,9 +105,10 @@ class Forker:
 class Decoder:
     """The parent's end of one decoder's socket."""
 
-    def __init__(self, forker: Forker, connection: socket.socket, time_limit: float, threads: int) -> None:
-        self._forker, self._socket, self._time_limit, self._threads = forker, connection, time_limit, threads
-        self._channel = connection.makefile("rwb")
+    def __init__(self, forker: Forker, time_limit: float, threads: int, gpu: int = NO_GPU) -> None:
+        self._forker, self._time_limit, self._threads = forker, time_limit, threads
+        self._socket = forker.fork(gpu)
+        self._channel = self._socket.makefile("rwb")
         self._pid = 0
 
     def messages(self, job: Job) -> Iterator[Message]:
@@ -151,17 +150,17 @@ class Decoders:
         self._taking = threading.Lock()
         self._idle: list[Decoder] = []
         self._feeding = 0
-        self._closed = self._exhausted = self._nvdec_lost = False
+        self._closed = self._exhausted = False
 
     def start(self, jobs: Iterator[Job]) -> None:
         self._jobs, self._exhausted = jobs, False
         for _ in range(self._count):
             self._in_background(self._feed)
 
-    def add_nvdec(self, gpu: int) -> None:
-        """Let a GPU's video engines take jobs too. One process serves them, since each costs a CUDA context."""
-        for connection in self._forker.fork(NVDEC_SESSIONS, gpu):
-            self._in_background(self._feed_nvdec, Decoder(self._forker, connection, self._time_limit, 1))
+    def add_nvdec(self, gpu: int, count: int) -> None:
+        """Add `count` decoders that use a GPU's video engines."""
+        for _ in range(count):
+            self._in_background(partial(self._feed_nvdec, Decoder(self._forker, self._time_limit, 1, gpu)))
 
     def messages(self) -> Iterator[tuple[Job, Message] | None]:
         """Each job's messages in order, mixed with those of other jobs, and None whenever all is quiet."""
@@ -183,10 +182,10 @@ class Decoders:
             for decoder in self._idle:
                 decoder.close()
 
-    def _in_background(self, feed: Any, *arguments: object) -> None:
+    def _in_background(self, feed: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                feed(*arguments)
+                feed()
                 self._put(None)
             except BaseException as error:
                 self._put(error)
@@ -214,7 +213,7 @@ class Decoders:
             try:
                 decoder = self._idle.pop()
             except IndexError:
-                decoder = Decoder(self._forker, self._forker.fork()[0], self._time_limit, self._threads)
+                decoder = Decoder(self._forker, self._time_limit, self._threads)
             try:
                 self._decode(decoder, job)
                 self._idle.append(decoder)
@@ -230,8 +229,5 @@ class Decoders:
                 elif job := self._take():
                     try:
                         self._decode(decoder, job)
-                    except Lost as cause:  # it takes all the sessions with it, so the CPU judges each of their videos
-                        if not (self._nvdec_lost or self._closed):
-                            self._nvdec_lost = True
-                            note(f"NVDEC is off from here on: {cause}.")
+                    except Lost:  # the fault may be the driver's, so a CPU decoder judges the video and carries on
                         return self._feed(job)

@@ -6,19 +6,19 @@ streams with one parameter set and closed groups, and each video's first frame i
 
 import ctypes
 import re
-import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import av
 import numpy as np
 from av.bitstream import BitStreamFilterContext
 
-MAX_IDLE = 48  # sessions kept for reuse: starting one takes as long as decoding a short video
+MAX_SESSIONS = 8  # kept for reuse: starting one takes longer than decoding a short video
 MAX_PIXELS = 1920 * 1088  # the GPU's memory is the model's first
 MIN_SIDE = 64
 MAX_FAILURES = 20  # in a row, after which this GPU is taken to have no working NVDEC
-BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC: a spinning wait would cost a core for each session
+BLOCKING_SYNC, NON_BLOCKING = 4, 1  # CU_CTX_SCHED_BLOCKING_SYNC, CU_STREAM_NON_BLOCKING
 PARAMETER_SET = re.compile(rb"\x00\x00\x01[\x27\x47\x67](.*?)\x00+\x00\x01", re.S)
 SLICE = re.compile(rb"\x00\x00\x01([\x01\x21\x41\x61\x25\x45\x65])")
 UNREFERENCED, REFRESH = b"\x01", b"\x25\x45\x65"
@@ -29,15 +29,31 @@ class Unsuitable(Exception):
 
 
 class Nvdec:
-    """One GPU's sessions, shared by the threads of a process."""
+    """One process's decoding sessions on one GPU. Threads would gain nothing: they would queue for the GIL."""
 
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
-        self._idle: list[tuple[bytes, Any]] = []
-        self._lock = threading.Lock()
+        # A session is sized by its first stream and is not safely resized, so it serves only that parameter set.
+        self._sessions: dict[bytes, Any] = {}
         self._failures = 0
-        self._library: Any = None
         self.decoded = 0  # videos
+
+    @cached_property
+    def _library(self) -> Any:
+        import PyNvVideoCodec
+
+        return PyNvVideoCodec
+
+    @cached_property
+    def _context(self) -> dict[str, int | None]:
+        """Made here, since the library's own context would spin on a core while it waits."""
+        driver, context, stream = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+        driver.cuInit(0)
+        driver.cuDevicePrimaryCtxSetFlags_v2(self._gpu, BLOCKING_SYNC)
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), self._gpu)
+        driver.cuCtxSetCurrent(context)
+        driver.cuStreamCreate(ctypes.byref(stream), NON_BLOCKING)
+        return {"cudacontext": context.value, "cudastream": stream.value}
 
     def frames(
         self,
@@ -62,7 +78,9 @@ class Nvdec:
         places = sorted({start, *wanted})
         parameters, units = _bitstream(stream, packets, set(places))
         try:
-            session = self._session(parameters)
+            session = self._sessions.pop(parameters, None) or self._library.CreateDecoder(
+                gpuid=self._gpu, codec=self._library.cudaVideoCodec.H264, usedevicememory=False, **self._context
+            )
             for place, planes in self._decode(session, units, places):
                 frame = _like(first, planes)
                 if place == start and not np.array_equal(_rgb(frame), _rgb(first)):
@@ -72,25 +90,8 @@ class Nvdec:
         except Exception as error:  # the library raises several kinds of its own
             self._failures += 1
             raise Unsuitable from error
-        with self._lock:
-            self._failures, self.decoded = 0, self.decoded + 1
-            self._idle = [(parameters, session), *self._idle[: MAX_IDLE - 1]]
-
-    def _session(self, parameters: bytes) -> Any:
-        """A session is sized by its first stream and is not safely resized, so it serves only streams like that."""
-        with self._lock:
-            for number, (known, _) in enumerate(self._idle):
-                if known == parameters:
-                    return self._idle.pop(number)[1]
-            if self._library is None:
-                import PyNvVideoCodec
-
-                driver = ctypes.CDLL("libcuda.so.1")
-                driver.cuInit(0)
-                driver.cuDevicePrimaryCtxSetFlags_v2(self._gpu, BLOCKING_SYNC)
-                self._library = PyNvVideoCodec
-        codec = self._library.cudaVideoCodec.H264
-        return self._library.CreateDecoder(gpuid=self._gpu, codec=codec, usedevicememory=False)
+        self._failures, self.decoded = 0, self.decoded + 1
+        self._sessions = dict([*self._sessions.items(), (parameters, session)][-MAX_SESSIONS:])
 
     def _decode(self, session: Any, units: list[tuple[int, bytes]], places: list[int]) -> Iterator[tuple[int, Any]]:
         found = 0

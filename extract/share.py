@@ -157,7 +157,7 @@ class Share:
             decoders = Decoders(workers, request.time_limit, threads=max(machine.cores // workers, 1))
             stack.enter_context(closing(decoders)).start(jobs)
             # Imported only now, so that the decoders start up meanwhile.
-            from .backbones import Backbone, pick_devices
+            from .backbones import Backbone, nvdec_decoders, pick_devices
             from .encoder import encode
 
             devices = pick_devices(request.device, machine.local_rank, machine.local_ranks)
@@ -166,8 +166,8 @@ class Share:
                 weights = find_weights(spec)
                 backbones[spec.kind] = [Backbone(spec, weights, device, request.precision) for device in devices]
             for device in devices:
-                if device.type == "cuda" and count >= NVDEC_VIDEOS and has_nvdec():
-                    decoders.add_nvdec(device.index)
+                if count >= NVDEC_VIDEOS and has_nvdec():
+                    decoders.add_nvdec(device.index, nvdec_decoders(device))
             for finished in encode(decoders.messages(), backbones):
                 if finished:
                     job, outcome = finished

@@ -1,12 +1,10 @@
-"""The decoder processes: each answers the requests on its sockets with chunks of pixels."""
+"""The decoder processes: each answers the requests on its socket with chunks of pixels."""
 
 import os
 import pickle
 import signal
 import socket
-import threading
 import time
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 
 from ..common.errors import ReelError
 from ..common.records import Person
-from .decoders import NVDEC_SESSIONS, Signal
+from .decoders import NO_GPU, Signal
 from .frames import Video, read_video
 from .nvdec import Nvdec
 from .sampling import SAMPLERS
@@ -73,39 +71,25 @@ def serve(descriptor: int, nvdec: Nvdec | None) -> None:
                 send(f"the decoder failed ({type(error).__name__}: {error})")
 
 
-def _child(descriptors: list[int], gpu: int | None) -> None:
-    try:
-        if gpu is None:
-            os.nice(NICENESS)
-            return serve(descriptors[0], None)
-        nvdec = Nvdec(gpu)
-        threads = [threading.Thread(target=serve, args=(descriptor, nvdec)) for descriptor in descriptors]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
-
-
 def main() -> None:
-    """Fork a child for each set of sockets that arrives on standard input."""
+    """Fork a decoder for each socket that arrives on standard input, with a byte that names its GPU, if any."""
     import torch
 
     torch.set_num_threads(1)
     control = socket.socket(fileno=0)
     children = []
     with suppress(OSError):
-        while (request := socket.recv_fds(control, 1, NVDEC_SESSIONS))[0]:
-            (code,), descriptors, *_ = request
+        while (request := socket.recv_fds(control, 1, 1))[0]:
+            (gpu,), (descriptor,), *_ = request
             children.append(os.fork())
             if not children[-1]:
-                control.close()
-                _child(descriptors, code - 1 if code else None)
-            for descriptor in descriptors:
-                os.close(descriptor)
+                try:
+                    control.close()
+                    os.nice(NICENESS if gpu == NO_GPU else 0)
+                    serve(descriptor, None if gpu == NO_GPU else Nvdec(gpu))
+                finally:
+                    os._exit(0)
+            os.close(descriptor)
     for child in children:
         os.kill(child, signal.SIGKILL)
     for child in children:

@@ -427,19 +427,20 @@ class SoftwareSession:
             self.codec.flush_buffers()
 
 
+def stand_in(session) -> Nvdec:
+    nvdec, codecs = Nvdec(0), SimpleNamespace(H264=None)
+    nvdec._library = SimpleNamespace(CreateDecoder=session, PacketData=SimpleNamespace, cudaVideoCodec=codecs)
+    nvdec._context = {}
+    return nvdec
+
+
 @pytest.fixture(params=["stand-in", "gpu"])
 def nvdec(request):
     import torch
 
-    nvdec = Nvdec(0)
-    if request.param == "stand-in":
-        codecs = SimpleNamespace(H264=None)
-        nvdec._library = SimpleNamespace(
-            CreateDecoder=SoftwareSession, PacketData=SimpleNamespace, cudaVideoCodec=codecs
-        )
-    elif not (torch.cuda.is_available() and has_nvdec()):
+    if request.param == "gpu" and not (torch.cuda.is_available() and has_nvdec()):
         pytest.skip("needs a GPU and PyNvVideoCodec")
-    return nvdec
+    return Nvdec(0) if request.param == "gpu" else stand_in(SoftwareSession)
 
 
 def test_nvdec_gives_the_cpus_frames(formats, tmp_path, nvdec):
@@ -468,8 +469,5 @@ def test_wrong_frames_from_nvdec_are_not_used(formats):
             for frame in super().Decode(data):
                 yield SimpleNamespace(getPTS=frame.getPTS, __dlpack__=(np.from_dlpack(frame) // 2).__dlpack__)
 
-    nvdec, path = Nvdec(0), formats["b-frames.mp4"]
-    nvdec._library = SimpleNamespace(
-        CreateDecoder=Dimmed, PacketData=SimpleNamespace, cudaVideoCodec=SimpleNamespace(H264=0)
-    )
+    nvdec, path = stand_in(Dimmed), formats["b-frames.mp4"]
     assert np.array_equal(read(path, [5, 30], Means(nvdec=nvdec)), read(path, [5, 30])) and not nvdec.decoded

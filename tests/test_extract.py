@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from reelqa.common.ranks import Rank
 from reelqa.common.records import Box, Person
 from reelqa.extract import Extractor, Summary, extract, share
 from reelqa.extract.backbones import Backbone
+from reelqa.extract.decoders import Decoders, Job, Signal
 from reelqa.extract.machine import this_machine
 from reelqa.extract.specs import boxes_spec, clip_spec, i3d_spec
 
@@ -277,6 +279,18 @@ def test_a_broken_hanging_or_crashing_video_costs_only_itself(videos, clip_model
     assert all(part in cause for part, (_, cause) in zip(causes, sorted(summary.failed.items()), strict=True))
     assert "failed: 1-crash: the decoder crashed" in str(summary)
     assert not psutil.Process().children()
+
+
+def test_a_video_that_costs_an_nvdec_decoder_goes_to_the_cpu(clips, clip_model, tmp_path, monkeypatch):
+    (tmp_path / "PyNvVideoCodec.py").write_text("import os; open(os.environ['CRASHED'], 'w'); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CRASHED", str(tmp_path / "crashed"))
+    job = Job(str(write_video(tmp_path / "a.mp4", numbered(20))), [clip_spec(clip_model)])
+    with closing(Decoders(0, 60)) as decoders:
+        decoders.start(iter([job]))
+        decoders.add_nvdec(0, 1)
+        *_, (_, chunk), (_, last) = filter(None, decoders.messages())
+    assert (tmp_path / "crashed").exists() and len(chunk.items) == 16 and last is Signal.END
 
 
 def test_features_that_are_not_finite_are_never_stored(clips, tmp_path):
