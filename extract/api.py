@@ -9,7 +9,7 @@ from ..common.errors import ReelError
 from ..common.progress import note
 from ..common.ranks import current_rank
 from .decoders import TIME_LIMIT
-from .machine import this_machine
+from .machine import this_machine, wait_for_other_ranks
 from .share import Request, extract_share
 from .specs import PRECISIONS, boxes_spec, clip_spec, i3d_spec
 from .summary import Summary
@@ -79,7 +79,9 @@ def extract(
         time_limit=time_limit,
     )
     if not scheduler:
-        return extract_share(request, found, rank, this_machine(rank))
+        summary = extract_share(request, found, rank, this_machine(rank))
+        wait_for_other_ranks(rank)
+        return summary
     if rank.world > 1:
         raise ReelError("--scheduler divides the work itself: run it once, not under torchrun or srun")
     from .cluster import extract_on_cluster

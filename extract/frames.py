@@ -47,9 +47,9 @@ class FrameFolder:
                 with Image.open(self._files[index], formats=FRAME_FORMATS) as image:
                     check_frame_size(*image.size)
                     ImageOps.exif_transpose(image, in_place=True)
-                    if image.mode == "I;16":
-                        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # PIL would clip it to white
-                    pixels = on_white(np.array(image.convert("RGBA" if image.has_transparency_data else "RGB")))
+                    # PIL would clip 16-bit grey to white.
+                    shallow = Image.fromarray((np.asarray(image) >> 8).astype("u1")) if image.mode == "I;16" else image
+                    pixels = on_white(np.array(shallow.convert("RGBA" if image.has_transparency_data else "RGB")))
             except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
                 raise ReelError(f"its frame {self._files[index].name} cannot be read ({error})") from error
             yield index, Picture(pixels, pixels.shape[1], pixels.shape[0])
@@ -88,7 +88,7 @@ def sample_frames(path: Path | str, count: int = 16) -> np.ndarray:
 
     def sample(video: Video) -> np.ndarray:
         indices = uniform_indices(len(video.times), count)
-        frames = np.empty(0, np.uint8)
+        frames: np.ndarray = np.empty(0, np.uint8)
         for index, picture in video.pictures(np.unique(indices).tolist()):
             if not frames.size:
                 frames = np.empty((count, picture.height, picture.width, 3), np.uint8)

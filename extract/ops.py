@@ -133,13 +133,14 @@ class Conv:
         self._weight = weight.movedim(1, -1).to(dtype).contiguous().movedim(-1, 1)
         self._bias = None if bias is None else bias.to(dtype)
         padding = weight.shape[-1] // 2 if padding is None else padding
-        self._geometry = (*([value] * (weight.ndim - 2) for value in (stride, padding, 1)), 1)
+        axes = weight.ndim - 2
+        self._geometry = [stride] * axes, [padding] * axes, [1] * axes, 1
         self._cudnn = weight.is_cuda and bias is not None and dtype == torch.float16 and not torch.version.hip
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self._cudnn and residual is None:
-            return torch.cudnn_convolution_relu(x, self._weight, self._bias, *self._geometry)
         if self._cudnn:
+            if residual is None:
+                return torch.cudnn_convolution_relu(x, self._weight, self._bias, *self._geometry)
             return torch.cudnn_convolution_add_relu(x, self._weight, residual, 1, self._bias, *self._geometry)
         y = (F.conv2d if x.ndim == 4 else F.conv3d)(x, self._weight, self._bias, *self._geometry)
         if residual is not None:

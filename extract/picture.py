@@ -29,7 +29,7 @@ def resize(pixels: np.ndarray, width: int, height: int, mode: str) -> np.ndarray
     if pixels.shape[:2] == (height, width):
         return pixels
     check_frame_size(width, height)
-    image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(image, (height, width), mode=mode, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
 

@@ -1,6 +1,7 @@
 """Which frames each kind of feature needs, and the pixels that its backbone gets from them."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,7 +43,7 @@ def shown_at(times: np.ndarray, moments: np.ndarray | Sequence[float]) -> np.nda
     return np.maximum(np.searchsorted(times, np.add(moments, TIME_SLACK), "right") - 1, 0)
 
 
-class Sampler:
+class Sampler(ABC):
     """Turns one video's frames into chunks. `rows[r]` holds the frame index, or the window of them, of row r."""
 
     kind: str
@@ -52,17 +53,18 @@ class Sampler:
 
     def __init__(self, settings: Mapping[str, Any], video: Timeline, people: Sequence[Person]) -> None:
         self.settings = settings
-        self.choose(video, people)
+        self.choose(video)
         self.frames = set(np.unique(self.rows).tolist())
         self._images: list[np.ndarray] = []
         self._image_of: dict[int, int] = {}  # by frame index
         self._sent = 0  # rows
 
-    def choose(self, video: Timeline, people: Sequence[Person]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def choose(self, video: Timeline) -> None:
+        """Set `rows`, `sources` and `times`."""
 
-    def crop(self, picture: Picture) -> np.ndarray:
-        raise NotImplementedError
+    @abstractmethod
+    def crop(self, picture: Picture) -> np.ndarray: ...
 
     def add(self, index: int, picture: Picture) -> Chunk | None:
         """Take the next of `frames`. Returns a chunk when one is full, and after the last frame."""
@@ -89,7 +91,7 @@ class Sampler:
 class UniformFrames(Sampler):
     kind = "clip"
 
-    def choose(self, video: Timeline, people: Sequence[Person]) -> None:
+    def choose(self, video: Timeline) -> None:
         self.rows = self.sources = uniform_indices(len(video.times), self.settings["frames"])
         self.times = video.times[self.rows]
 
@@ -107,7 +109,7 @@ class Windows(Sampler):
 
     kind = "i3d"
 
-    def choose(self, video: Timeline, people: Sequence[Person]) -> None:
+    def choose(self, video: Timeline) -> None:
         rate, window, stride = self.settings["rate"], self.settings["window"], self.settings["stride"]
         if video.duration > MAX_SECONDS:
             raise ReelError(f"it lasts {video.duration / 3600:,.0f} hours; the limit for i3d is {MAX_SECONDS // 3600}")
@@ -147,4 +149,4 @@ class Boxes:
         return Chunk(self.kind, np.stack(list(crops.values())), each, each, np.array(list(crops)), times)
 
 
-SAMPLERS: dict[str, type[Sampler] | type[Boxes]] = {"clip": UniformFrames, "i3d": Windows, "boxes": Boxes}
+SAMPLERS: dict[str, Callable[..., Sampler | Boxes]] = {"clip": UniformFrames, "i3d": Windows, "boxes": Boxes}

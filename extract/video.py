@@ -199,7 +199,7 @@ class VideoFile:
         self, codec: av.VideoCodecContext, needed: list[bool], targets: set[int]
     ) -> Iterator[av.VideoFrame]:
         """Decode each run of `needed` packets. Raise `Recounted` where the packets' times or flags prove wrong."""
-        unwanted = "NONREF" if codec.name == "h264" else "DEFAULT"
+        droppable = codec.name == "h264"  # HEVC's "unreferenced" frames may serve higher temporal layers
         stamps = self._stamps.tolist()
         start, latest = None, NO_TIME
         for number, packet in zip(range(max(targets, default=-1) + 1), self._packets(), strict=False):
@@ -208,7 +208,7 @@ class VideoFile:
             self._tick()
             packet.pts = stamps[number]
             start = packet.pts if start is None else start
-            codec.skip_frame = "DEFAULT" if number in targets else unwanted
+            codec.skip_frame = "NONREF" if droppable and number not in targets else "DEFAULT"
             frames = codec.decode(packet)
             if not needed[number + 1]:
                 frames += codec.decode(None)

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -357,14 +358,36 @@ def test_kills_at_random_moments_lose_and_damage_nothing(clip_model, tmp_path, s
     assert_same_features(cache, tmp_path / "undisturbed")
 
 
-def test_two_ranks_fill_the_cache_with_no_video_twice(clips, undisturbed, tmp_path, start):
-    torchrun = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}
-    slurm = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "2"}
-    ranks = [start(clips, tmp_path / "cache", **environment) for environment in (torchrun, slurm)]
-    done = [int(rank.communicate()[0].split()[0]) for rank in ranks]
-    assert sum(done) == CLIPS and min(done) > 0
-    assert times_stored(tmp_path / "cache") == times_stored(undisturbed)
-    assert_same_features(tmp_path / "cache", undisturbed)
+def test_two_ranks_fill_the_cache_with_no_video_twice(videos, undisturbed, clip_model, tmp_path, faults):
+    """One rank fails a video and is done seconds before the other, which torchrun must not be led to kill."""
+    broken, slow = (
+        next(n for n in range(99) if Rank(rank, 2).owns(f"{word}{n}")) for rank, word in enumerate(["a", "hang"])
+    )
+    (videos / f"a{broken}.gif").write_text("<html>")
+    write_video(videos / f"hang{slow}.mp4", numbered(3))
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    options = ["--dataset", "own", "--data", videos, "--clip-model", clip_model, "--device", "cpu", "--time-limit", 4]
+    command = [sys.executable, *torchrun, Path(__file__).parents[1] / "cli.py", "extract", *options]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    done = [int(count) for count in re.findall(r"(\d+) done, 0 cached, 1 failed", result.stdout)]
+    assert result.returncode and len(done) == 2 and sum(done) == CLIPS and min(done) > 0, result.stderr
+    assert times_stored(None) == times_stored(undisturbed)
+    assert_same_features(None, undisturbed)
+
+
+def test_the_number_of_ranks_may_change(clips, clip_model, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
+    first = extract("own", clips, clip_model=clip_model).done
+    monkeypatch.delenv("SLURM_STEP_NUM_TASKS")
+    assert 0 < first < CLIPS and extract("own", clips, clip_model=clip_model) == Summary(CLIPS - first, first)
 
 
 def test_ranks_on_one_machine_divide_its_cores(monkeypatch):
