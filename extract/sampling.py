@@ -43,6 +43,11 @@ def shown_at(times: np.ndarray, moments: np.ndarray | Sequence[float]) -> np.nda
     return np.maximum(np.searchsorted(times, np.add(moments, TIME_SLACK), "right") - 1, 0)
 
 
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    middle = len(a) // 2  # one row tells nearly all frames apart, at a hundredth of the cost
+    return np.array_equal(a[middle], b[middle]) and np.array_equal(a, b)
+
+
 class Sampler(ABC):
     """Turns one video's frames into chunks. `rows[r]` holds the frame index, or the window of them, of row r."""
 
@@ -69,7 +74,7 @@ class Sampler(ABC):
     def add(self, index: int, picture: Picture) -> Chunk | None:
         """Take the next of `frames`. Returns a chunk when one is full, and after the last frame."""
         image = self.crop(picture)
-        if not (self._images and np.array_equal(image, self._images[-1])):
+        if not (self._images and _same(image, self._images[-1])):
             self._images.append(image)
         self._image_of[index] = len(self._images) - 1
         last_frames = self.rows.reshape(len(self.rows), -1)[:, -1]

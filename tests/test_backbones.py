@@ -153,8 +153,8 @@ def test_i3d_matches_the_plain_network(tmp_path, device, precision, cosine):
 
 
 @pytest.fixture
-def cricket():
-    folder = from_environment("REELQA_TEST_DATA") / "i3d"
+def cricket(real_data):
+    folder = real_data / "i3d"
     return torch.from_numpy(np.stack(decode_all(folder / "cricket.gif"))), np.load(folder / "expected.npz")
 
 
