@@ -18,6 +18,7 @@ from transformers import RobertaConfig, RobertaModel
 
 from reelqa.cache import FeatureCache, FeatureSpec, Rows
 from reelqa.common.device import pick_device
+from reelqa.common.progress import note
 from reelqa.common.records import Question
 from reelqa.common.table import table
 from reelqa.train.bootstrap import interval
@@ -36,18 +37,18 @@ TRAINED = {
     "without answers tied to CLIP's text": {"tied_answers": False},
     "without frame-answer similarity": {"similarity": False},
     "without mentions": {"mentions": False},
-    "without frame attention": {"frame_attention": False},
     "without frame order": {"frame_order": False},
     "without dropout": {"question_dropout": 0, "video_dropout": 0, "output_dropout": 0},
     "without averaged weights": {"average_epochs": 0},
+    "without the falling rate": {"decay": False},
+    "without either": {"average_epochs": 0, "decay": False},
     "without the video": {"blind": True},
     "with label smoothing 0.1": {"label_smoothing": 0.1},
-    "with a decaying rate": {"decay": True},
+    "with frames weighted by their content": {"frame_attention": True},
 }
 SAMPLED = {  # of the default recipe's own models
     "with 1 sampling step": {"sampling_steps": 1},
     "with 50 sampling steps": {"sampling_steps": 50},
-    "without the classifier's share": {"classifier_share": 0},
 }
 
 
@@ -68,7 +69,7 @@ class StoredHead(DiffusionHead):
         self.register_buffer("stored", pooled)
 
     def _tokens(self, questions):
-        return [(self.texts[question.text],) for question in questions], [False] * len(questions)
+        return [(self.texts[question.text], 0) for question in questions], [False] * len(questions)
 
     def pooled(self, batch):
         return self.stored[batch["ids"][:, 0] - 2]
@@ -147,14 +148,17 @@ def store(path, dataset, cache):
 
 @main.command()
 @click.argument("path", type=Path)
-@click.option("--seeds", default=2, help="Each also draws other folds.")
+@click.option("--seeds", default=1, help="Each also draws other folds.")
 @click.option("--processes", default=1)
 @click.option("--device", default="auto")
 @click.option("--also", default="{}", help='Further rows, as JSON: {"name": {"setting": value}}.')
 def run(path, seeds, processes, device, also):
     jobs = [(path, name, changes, seeds, device) for name, changes in (TRAINED | json.loads(also)).items()]
     with multiprocessing.get_context("spawn").Pool(processes) as pool:
-        right = {name: row for rows in pool.imap(cross_validate, jobs) for name, row in rows.items()}
+        right = {}
+        for rows in pool.imap(cross_validate, jobs):
+            note(", ".join(f"{name}: {100 * row.mean():.1f}" for name, row in rows.items()))
+            right |= rows
     videos, default = np.load(path)["questions"][:, 0], right["default recipe"]
     rows = [
         [name, f"{100 * row.mean():.1f}", "" if row is default else interval(row - default, videos).text("+")]

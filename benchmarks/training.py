@@ -3,6 +3,7 @@
 import itertools
 import resource
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -111,7 +112,7 @@ def diffusion(setup: Setup):
     plain.optimizer = None
     peak_mb(setup)
     shared = {"unit": "questions/s", "baseline_name": "plain fp32, batch 128"}
-    for recipe, epochs in ("default", 6), ("paper", 1):
+    for recipe, epochs in ("default", 2 if gpu else 6), ("paper", 3 if gpu else 1):
         head = make(recipe)
         tokens = np.mean([len(ids) for ids in head._tokens(questions)[0]])
         limit = matmul_rate(setup, head.compute_dtype) / (6 * 85e6 * tokens) if recipe == "paper" else None
@@ -122,18 +123,18 @@ def diffusion(setup: Setup):
             target="5x",
             limit=limit,
             peak_mb=peak_mb(setup),
-            note=f"{NOTE}; {count:,} questions, {'a first epoch' if epochs == 1 else f'all {epochs} epochs'}",
+            note=f"{NOTE}; {count:,} questions, mean of the first {epochs} epochs",
             **shared,
         )
-    yield Row(
-        name="diffusion evaluation, 50 steps",
-        ours=len(test) / seconds(lambda: head.predict(test, corpus.videos), setup.device, 1 + 2 * gpu, gpu),
-        baseline=answering,
-        target="12x" * gpu,
-        peak_mb=peak_mb(setup),
-        note=f"{NOTE}; {len(test):,} questions",
-        **shared,
-    )
+        yield Row(
+            name=f"diffusion evaluation, {recipe} recipe, {head.config.sampling_steps or head.config.steps} steps",
+            ours=len(test) / seconds(partial(head.predict, test, corpus.videos), setup.device, 1 + 2 * gpu, gpu),
+            baseline=answering,
+            target="12x" * gpu,
+            peak_mb=peak_mb(setup),
+            note=f"{NOTE}; {len(test):,} questions",
+            **shared,
+        )
 
 
 def generator(setup: Setup):

@@ -57,7 +57,7 @@ class Shard:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with h5py.File(path, "r", locking=False) as file:
+            with open(path, "rb") as raw, h5py.File(raw, "r") as file:  # given a file object, HDF5 takes no locks
                 check_format(file.attrs["format"], FORMAT, path)
                 keys = file["keys"][()].tobytes().hex()
                 self.keys = [keys[start : start + 32] for start in range(0, len(keys), 32)]
@@ -79,8 +79,8 @@ class Shard:
         return _mapped(self).values[self._span(number)]
 
     def rows(self, number: int) -> Rows:
-        span = self._span(number)
-        return Rows(*(array[span] for array in _mapped(self)))
+        span, (values, sources, times) = self._span(number), _mapped(self)
+        return Rows(values[span], sources[span], times[span])
 
     def intact(self, number: int) -> bool:
         try:

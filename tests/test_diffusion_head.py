@@ -80,12 +80,13 @@ def test_stored_lower_layers_give_robertas_own_output(corpus, roberta):
     torch.testing.assert_close(head._words(batch)[batch["mask"]], expected[batch["mask"]])
 
 
-def test_attention_with_reused_keys_is_torchs():
+@pytest.mark.parametrize("queries", [1, 3])
+def test_attention_with_reused_keys_is_torchs(queries):
     ours, theirs = Attention(16, 4, 0.0), torch.nn.MultiheadAttention(16, 4, batch_first=True)
     theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key_value.weight])
     theirs.in_proj_bias.data = torch.cat([ours.query.bias, ours.key_value.bias])
     theirs.out_proj.load_state_dict(ours.out.state_dict())
-    x, source, mask = torch.randn(2, 3, 16), torch.randn(2, 5, 16), torch.arange(5) < torch.tensor([[5], [2]])
+    x, source, mask = torch.randn(2, queries, 16), torch.randn(2, 5, 16), torch.arange(5) < torch.tensor([[5], [2]])
     expected, weights = theirs(x, source, source, key_padding_mask=~mask)
     torch.testing.assert_close(ours(x, ours.memory(source), mask), expected)
     torch.testing.assert_close(ours.weights(x, ours.memory(source))[0], weights[0])
@@ -155,7 +156,9 @@ def test_only_the_default_recipe_sees_frame_order(tmp_path, roberta):
     store(root, None, "order", FeatureSpec(kind="clip", dim=32, settings={}), features)
     accuracy = {
         recipe: evaluate(
-            train(out=tmp_path / recipe, recipe=recipe, settings=FAST | small | {"language_model": roberta})
+            train(
+                out=tmp_path / recipe, recipe=recipe, settings=FAST | small | {"language_model": roberta, "epochs": 6}
+            )
         )["accuracy"]
         for recipe, small in SMALL.items()
     }

@@ -36,7 +36,6 @@ class DiffusionConfig(LoopConfig):
     scale: float = positive(0.5)  # lambda
     steps: int = positive(50)  # T
     sampling_steps: int = 0  # at most T; 0 takes all
-    classifier_share: float = fraction(0.0)  # the classifier's part in the final estimate
 
     def __post_init__(self) -> None:
         if self.max_tokens < 5:

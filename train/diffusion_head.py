@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,6 +31,7 @@ from .vocabulary import count_answers, mentions
 
 TOP = 5
 TRACED = 8
+GPU_BATCH = 4096  # questions answered at once; a smaller GPU takes one per 8 MB of its memory
 SAMPLE = 2000  # training questions that the default recipe's statistics come from
 PROMPT = "a photo of {}"
 
@@ -85,7 +87,7 @@ class DiffusionHead(Head):
         if config.min_steps:
             config = replace(config, batch_size=min(config.batch_size, max(len(questions) // config.min_steps, 4)))
         language = load_pretrained(config.language_model, "roberta")
-        if config.max_tokens > (most := language[0].config.max_position_embeddings - 2):
+        if config.max_tokens > (most := language[0].config.max_position_embeddings - 3):
             raise ReelError(f"max_tokens={config.max_tokens} is more than {config.language_model} reads, {most}")
         head = cls(config, language, videos.specs, counts).to(device)
         if isinstance(head.network, Grounded):
@@ -149,6 +151,7 @@ class DiffusionHead(Head):
             blind=self.config.blind,
             batch_size=self.config.batch_size,
             pad=self.tokenizer.pad_token_id,
+            gpu=self.device.type == "cuda",
             stored=self.backbone if stored else None,
         )
 
@@ -193,18 +196,16 @@ class DiffusionHead(Head):
 
     def _estimates(self, condition: Condition, seeds: Tensor) -> Iterator[Tensor]:
         """The logits [B, A] after each denoising step; without a denoiser, the classifier's."""
-        config, classifier = self.config, condition.logits.float()
+        config = self.config
         if not config.denoiser:
-            yield classifier
-            return
+            return iter([condition.logits.float()])
         memories = self.network.denoiser.memories(condition)
-        for logits in self.diffusion.sample(
+        return self.diffusion.sample(
             lambda x, t: self.network.denoise(x, t, condition, memories),
-            lambda draw: normal(seeds, draw, classifier.shape[1]),
+            lambda draw: normal(seeds, draw, condition.logits.shape[1]),
             min(config.sampling_steps or config.steps, config.steps),
             config.sampler,
-        ):
-            yield logits.lerp(classifier, config.classifier_share) if config.classifier_share else logits
+        )
 
     def _choices(self, candidates: Sequence[str]) -> Choices:
         given = {normalise_answer(text): text for text in candidates}
@@ -228,8 +229,8 @@ class DiffusionHead(Head):
     ) -> list[Prediction]:
         names, _, columns, extra = choices = self._choices(candidates)
         batches = self._prepare(questions, videos, choices)
-        gpu = self.device.type == "cuda"
-        steps = batches.in_order(min(2048, torch.cuda.mem_get_info(self.device)[1] // 2**23) if gpu else 128)
+        size = min(GPU_BATCH, torch.cuda.mem_get_info(self.device)[1] // 2**23) if batches.gpu else 128
+        steps = batches.in_order(size)
         results = []
         with self.answering(), progress("answering", len(questions), "questions") as advance:
             for items in steps:
@@ -241,13 +242,19 @@ class DiffusionHead(Head):
                 top = last[:, columns].softmax(-1).topk(len(names) if candidates else min(TOP, len(names)))
                 results.append((*top, condition.logits[:, columns].argmax(-1), first[:, columns].argmax(-1)))
                 advance(len(items))
-        predictions = {}
-        for items, result in zip(steps, results, strict=True):  # only now wait for the GPU
-            for item, probabilities, best, classifier, one in zip(items, *(x.tolist() for x in result), strict=True):
-                ranked = [Candidate(names[answer], p) for answer, p in zip(best, probabilities, strict=True)]
-                variants = {"classifier": names[classifier], "one_step": names[one]} if self.config.denoiser else {}
-                predictions[item] = Prediction(ranked, variants, batches.shortened[item])
-        return [predictions[item] for item in range(len(questions))]
+        # Only now wait for the GPU, and put the questions back in their order.
+        places = torch.tensor([item for items in steps for item in items]).argsort()
+        probabilities, *numbers = (torch.cat(parts).cpu()[places].numpy() for parts in zip(*results, strict=True))
+        best, classifier, one_step = (np.array(names, object)[indices] for indices in numbers)
+        ranked = list(map(Candidate._make, zip(best.flat, probabilities.ravel().tolist(), strict=True)))
+        return [
+            Prediction(
+                ranked[item * best.shape[1] : (item + 1) * best.shape[1]],
+                {"classifier": classifier[item], "one_step": one_step[item]} if self.config.denoiser else {},
+                shortened,
+            )
+            for item, shortened in enumerate(batches.shortened)
+        ]
 
     def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
         choices = self._choices(candidates)

@@ -24,7 +24,7 @@ from .generator import InputEmbedder, log_probabilities, run_gpt2, visibility
 from .head import Batch, Candidate, Head, Prediction
 from .noise import question_seeds
 from .pretrained import load_architecture, load_pretrained, save_architecture, tokenize
-from .story import FEATURE_INPUTS, Context, Segment, build_context
+from .story import FEATURE_INPUTS, Context, Segment, build_context, story_texts
 from .story_batches import IGNORED, Prompt, StoryBatches, row_length
 from .videos import Videos
 
@@ -123,9 +123,8 @@ class GeneratorHead(Head):
         """The context depends on the video and the question's length, never on the answer."""
         config = self.config
 
-        @cache
-        def encode(text: str) -> list[int]:
-            return tokenize(self.tokenizer, [f" {text}"])[0]
+        texts = story_texts(videos, {clip for question in questions for clip in question.clip_ids}, config.inputs)
+        encode = dict(zip(texts, tokenize(self.tokenizer, [f" {text}" for text in texts]), strict=True)).__getitem__
 
         @cache
         def context(clip_ids: tuple[str, ...], room: int) -> Context:

@@ -25,6 +25,7 @@ class GroundedConfig(DiffusionConfig):
     backbone_rate: float = positive(0.03)
     weight_decay: float = 0.05
     warmup_epochs: float = 0.5
+    decay: bool = True
     average_epochs: float = 2.0
     min_steps: int = 75
     frozen_layers: int = 11
@@ -33,14 +34,13 @@ class GroundedConfig(DiffusionConfig):
     output_dropout: float = fraction(0.4)
     blocks: int = 1
     sampling_steps: int = 5
-    classifier_share: float = fraction(0.5)
     width: int = positive(512)
     question_dropout: float = fraction(0.2)
     video_dropout: float = fraction(0.5)
     tied_answers: bool = True  # score and encode answers through their CLIP text embeddings
     similarity: bool = True  # add the frames' CLIP similarity to each answer, weighted by the question
     mentions: bool = True  # weigh answers that stand in the question itself
-    frame_attention: bool = True  # weigh frames by their content
+    frame_attention: bool = False  # weigh frames by their content
     frame_order: bool = True  # weigh frames by their position, and see how they change
 
 
@@ -69,14 +69,14 @@ class FrameReader(nn.Module):
         self.standardise, self.dropout = Standardise(dim), nn.Dropout(config.video_dropout)
         self.project = nn.Linear(dim, config.width)
         self.query = _zeros(config.width, dim) if config.frame_attention else None
-        self.slope = _zeros(config.width, 1) if config.frame_order else None
+        self.position = _zeros(config.width, 2) if config.frame_order else None
         if config.frame_order:
             self.standardise_trend = Standardise(dim)  # apart, because change is small beside content
             self.trend, self.trend_gate = _zeros(dim, config.width), nn.Linear(config.width, config.width)
 
     def fit(self, rows: Tensor) -> None:
         self.standardise.fit(rows)
-        if self.slope:
+        if self.position:
             self.standardise_trend.fit(self.ramp @ self.standardise(rows))
 
     def forward(self, rows: Tensor, question: Tensor) -> Reading:
@@ -84,12 +84,13 @@ class FrameReader(nn.Module):
         scores = frames.new_zeros(frames.shape[:2])
         if self.query:
             scores = scores + (frames * self.query(question)[:, None]).sum(-1) / math.sqrt(frames.shape[-1])
-        if self.slope:
-            scores = scores + self.slope(question) * self.ramp
+        if self.position:
+            slope, bend = self.position(question).split(1, -1)  # enough to favour the start, middle or end
+            scores = scores + slope * self.ramp + bend * (2 * self.ramp.square() - 1)
         attention = scores.softmax(-1)
         pooled = (attention[..., None] * frames).sum(1)
         token = self.project(self.dropout(pooled))
-        if self.slope:
+        if self.position:
             trend = self.standardise_trend((self.ramp[:, None] * frames).sum(1))
             token = token + 0.3 * self.trend(self.dropout(trend)) * self.trend_gate(question).sigmoid()
         return Reading(token, pooled, attention)

@@ -30,8 +30,13 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, memory: Memory, mask: Tensor | None = None) -> Tensor:
         """x: [B, L, D]; mask: [B, M], true where the memory is no padding."""
-        visible = None if mask is None else mask[:, None, None]
-        mixed = F.scaled_dot_product_attention(self._split(self.query(x)), *memory, visible)
+        query, (keys, values) = self._split(self.query(x)), memory
+        if x.shape[1] == 1:  # the denoiser's case; fused kernels would pad the one query to a tile of 64
+            scores = (query * keys).sum(-1, dtype=keys.dtype) / math.sqrt(keys.shape[-1])  # [B, heads, M]
+            scores = scores if mask is None else scores.where(mask[:, None], -torch.inf)
+            mixed = (scores.softmax(-1, keys.dtype)[..., None] * values).sum(2, keepdim=True, dtype=keys.dtype)
+        else:
+            mixed = F.scaled_dot_product_attention(query, keys, values, None if mask is None else mask[:, None, None])
         return self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
 
     def weights(self, x: Tensor, memory: Memory) -> Tensor:

@@ -44,7 +44,9 @@ def load_architecture(run: Path) -> tuple[Any, Any]:
 
 def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
     """Plain text to ids, with no special tokens: a user's "<mask>" or "<|endoftext|>" stays text."""
-    if not texts:
-        return []
-    options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
-    return tokenizer(list(texts), **options)["input_ids"]
+    backend = tokenizer.backend_tokenizer  # called directly, it is several times faster than through its wrapper
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True
+    texts = [text.encode(errors="replace").decode() for text in texts]  # it refuses bytes that were not valid text
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]

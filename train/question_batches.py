@@ -25,6 +25,7 @@ class QuestionBatches:
     blind: bool
     batch_size: int
     pad: int
+    gpu: bool
     stored: Roberta | None  # where it holds its frozen layers' output for these questions
 
     def plan(self, random: np.random.Generator) -> list[list[int]]:
@@ -40,15 +41,14 @@ class QuestionBatches:
     def batch(self, items: Sequence[int]) -> Batch:
         """Features are read from the mapped shards for each batch, so the cache may be larger than memory."""
         tokens = [self.tokens[item] for item in items]
-        ids = torch.from_numpy(padded(tokens, self.pad))
+        longest = max(map(len, tokens))
+        ids = torch.from_numpy(padded(tokens, self.pad, longest + longest % 2 * self.gpu))  # half as many graphs
         batch = {"ids": ids, "mask": ids != self.pad}
         if self.stored:
             batch["lower"] = self.stored.stored(tokens)
         for kind, spec in self.videos.specs.items():
-            if self.blind:
-                batch[kind] = torch.zeros(len(items), FRAMES, spec.dim, dtype=torch.float16)
-            else:
-                rows = [self.videos.fixed(kind, self.questions[item].clip_ids, FRAMES) for item in items]
-                batch[kind] = torch.from_numpy(np.stack(rows))
+            batch[kind] = torch.empty(len(items), FRAMES, spec.dim, dtype=torch.float16, pin_memory=self.gpu)
+            for rows, item in zip(batch[kind].numpy(), items, strict=True):
+                rows[:] = 0 if self.blind else self.videos.fixed(kind, self.questions[item].clip_ids, FRAMES)
         index = torch.tensor(items)
         return batch | {name: column[index] for name, column in self.columns.items()}

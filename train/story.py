@@ -1,8 +1,8 @@
 """The generator's context: a video's rows, metadata and subtitles as one sequence, cut to fit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
-from itertools import groupby
+from itertools import chain, groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -47,13 +47,24 @@ class Context(NamedTuple):
     shortened: bool
 
 
+def story_texts(videos: Videos, clip_ids: Iterable[str], inputs: str) -> list[str]:
+    """Every text that these clips' contexts will need encoded."""
+    texts: set[str] = set()
+    for clip in map(videos.clips.__getitem__, clip_ids):
+        if "S" in inputs:
+            texts.update(text for line in clip.subtitles for text in (line.speaker, line.text))
+        if "M" in inputs:
+            texts.update(text for person in clip.people for text in (person.name, person.behavior, person.emotion))
+    return list(texts)
+
+
 def build_context(
     videos: Videos, clip_ids: Sequence[str], inputs: str, room: int, encode: Callable[[str], list[int]]
 ) -> Context:
     """At most `room` positions: repeated metadata is merged, then frames are thinned evenly, then subtitles trimmed."""
 
     def words(segment: Segment, text: str) -> list[Item]:
-        return [(segment, token) for token in encode(text)] if text else []
+        return list(zip(repeat(int(segment)), encode(text))) if text else []
 
     events = sorted(_events(videos, clip_ids, inputs, words), key=lambda event: event[:2])
     frames = [list(frame) for _, frame in groupby(events, lambda event: event.moment)]
@@ -65,7 +76,7 @@ def build_context(
         # However much is said, the frames keep up to a quarter of the room, or they would not be an input at all.
         seen = _thin(frames, max(room - len(script), room // 4))
         script = script[: room - len(seen)]
-    return Context(np.array(seen + script, np.int32).reshape(-1, 2), shortened)
+    return Context(np.fromiter(chain.from_iterable(seen + script), np.int32).reshape(-1, 2), shortened)
 
 
 def _events(

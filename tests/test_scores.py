@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+from torchmetrics.functional.classification import binary_calibration_error
+
+from reelqa.common.records import Question
+from reelqa.train.bootstrap import interval
+from reelqa.train.calibration import Calibration, calibration_error
+from reelqa.train.head import Candidate, Prediction
+from reelqa.train.scores import describe, score, text_summaries
+
+
+def test_scores_by_hand():
+    def asked(answer, kind, level):
+        return Question("", "test", f"video {answer}", "?", answer, kind, levels=(level,))
+
+    def said(*answers, classifier):
+        return Prediction([Candidate(answer, 0.75) for answer in answers], {"classifier": classifier, "one_step": "x"})
+
+    questions = [
+        asked("cat", "what", "easy"),
+        asked("dog", "what", "hard"),
+        asked("emu", "who", "hard"),
+        asked("man", "who", "hard"),
+    ]
+    predictions = [
+        said("cat", classifier="cat"),
+        said("cat", "dog", classifier="dog"),
+        said("cat", classifier="cat"),
+        None,
+    ]
+    train = [asked("cat", "what", ""), asked("cat", "what", ""), asked("man", "who", "")]
+    metrics = score(questions, predictions, train, ["cat", "dog", "man"])
+    assert [metrics[name] for name in ("accuracy", "top5", "coverage", "missing_features")] == [25, 50, 75, 1]
+    assert metrics["estimates"] == {"classifier": 50, "one_step": 0, "all_steps": 25}
+    assert metrics["by_type"] == {"what": {"accuracy": 50, "questions": 2}, "who": {"accuracy": 0, "questions": 2}}
+    assert metrics["by_level"]["easy"] == {"accuracy": 100, "questions": 1}
+    assert list(metrics["baselines"].values()) == [25, 50]
+    assert metrics["calibration_error"] == pytest.approx(0.75 - 1 / 3)
+    assert "50.0 / 0.0 / 25.0" in describe(metrics | {"split": "test"})
+
+
+def test_generated_answers_are_scored_the_right_way_round():
+    questions = [Question("", "val", "v", "?", "the cat sat down")]
+    summaries, _ = text_summaries(questions, ["the cat"], generated=True, wups=False, models=False, device="cpu")
+    assert summaries[0]([0])["bleu1"] == pytest.approx(100 * np.exp(1 - 4 / 2))  # swapped, it would be 50
+
+
+def test_intervals_resample_videos_and_not_questions():
+    right = np.random.default_rng(0).random(400) < 0.3
+    found = interval(np.repeat(right, 10), np.repeat(np.arange(400), 10).astype(str))
+    assert found.mean == pytest.approx(100 * right.mean())
+    assert found.high - found.low == pytest.approx(2 * 1.96 * 100 * right.std() / 400**0.5, rel=0.08)
+
+
+def test_calibration_recovers_a_known_distortion_and_its_error_is_torchmetrics():
+    random = np.random.default_rng(0)
+    raw = random.uniform(0.02, 0.99, 20_000)
+    correct = random.random(len(raw)) < 1 / (1 + np.exp(-(0.5 * np.log(raw / (1 - raw)) - 1)))
+    fitted = Calibration.fit(raw.tolist(), correct.tolist())
+    assert fitted == pytest.approx((0.5, -1), abs=0.04)
+    expected = binary_calibration_error(torch.tensor(raw), torch.tensor(correct), n_bins=10)
+    assert calibration_error(raw, correct) == pytest.approx(expected.item(), abs=1e-6)
+    assert calibration_error([fitted.apply([Candidate("a", p)])[0].probability for p in raw], correct) < 0.02
+
+
+@pytest.mark.parametrize("calibration", [Calibration(0.3, -2), Calibration(3, 2)])
+@pytest.mark.parametrize("raw", [[0.4, 0.35, 0.25], [1.0, 0.0], [0.02, 0.02]])
+def test_calibration_keeps_the_order_and_a_sum_of_at_most_one(calibration, raw):
+    shown = [p for _, p in calibration.apply([Candidate("", p) for p in raw])]
+    assert sum(shown) <= 1 + 1e-9 and np.diff(shown).max() <= 1e-12
+
+
+def test_a_flawless_small_val_gives_no_certainty():
+    assert 0.9 < Calibration.fit([0.99] * 20, [True] * 20).apply([Candidate("a", 0.99)])[0].probability < 0.99
