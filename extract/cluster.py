@@ -41,8 +41,10 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
         world = len(client.nthreads())
         # Pickled once here: Dask would otherwise walk through every question of every share.
         job = pickle.dumps((request, dataset))
+        if world == 1:  # given a single slot, joblib would run the share here
+            return client.submit(_on_worker, job, Rank(), topic).result()
         shares = (joblib.delayed(_on_worker)(job, Rank(number, world), topic) for number in range(world))
-        return sum(joblib.Parallel(n_jobs=max(world, 2), batch_size=1)(shares), Summary())
+        return sum(joblib.Parallel(n_jobs=world, batch_size=1)(shares), Summary())
 
 
 def _on_worker(job: bytes, rank: Rank, topic: str) -> Summary:

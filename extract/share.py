@@ -12,7 +12,7 @@ from pathlib import Path
 from ..cache import FeatureCache, FeatureSpec, ManifestWriter, feature_key
 from ..cache.keys import stamp
 from ..common.errors import ReelError
-from ..common.progress import note, progress
+from ..common.progress import progress
 from ..common.ranks import Rank
 from ..common.records import Clip, Dataset
 from .decoders import Decoders, Job, has_nvdec
@@ -130,9 +130,6 @@ class Share:
             jobs = self._jobs(clips, pool, advance)
             if first := next(jobs, None):  # a folder that was only moved or copied needs no model
                 self._run(chain([first], jobs), len(clips), machine, advance)
-        except KeyboardInterrupt:
-            note("Interrupted. The videos done so far are kept, and the same command does the rest.")
-            raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self._settle()

@@ -330,7 +330,7 @@ def test_ctrl_c_keeps_finished_work_and_leaves_no_process(videos, tmp_path, star
     children = psutil.Process(process.pid).children(recursive=True)
     wait_for(lambda: psutil.Process(process.pid).cpu_percent(0.7) < 5)  # the model has caught up
     process.send_signal(signal.SIGINT)
-    assert "Interrupted" in process.communicate()[1] and process.returncode
+    assert "KeyboardInterrupt" in process.communicate()[1] and process.returncode
     assert len(children) == 2 and are_gone(children)
     assert len(FeatureCache(tmp_path / "cache").features("own")) >= CLIPS - 1
 
@@ -406,6 +406,8 @@ def test_a_dask_cluster_fills_the_cache_with_no_video_twice(clips, undisturbed, 
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **quiet) as cluster:
         options = {"cache": tmp_path / "cache", "clip_model": clip_model, "scheduler": cluster.scheduler_address}
         assert extract("own", clips, **options) == Summary(done=CLIPS)
+        cluster.scale(1)
+        wait_for(lambda: len(cluster.scheduler.workers) == 1)
         assert extract("own", clips, **options) == Summary(cached=CLIPS)
     assert times_stored(tmp_path / "cache") == times_stored(undisturbed)
     assert_same_features(tmp_path / "cache", undisturbed)
