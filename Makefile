@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python cli.py demo
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 # mypy cannot follow setup.cfg's mapping of this folder to `reelqa`, so it reads it through a link of that name.
 lint: .venv/installed-dev

@@ -4,17 +4,23 @@ A benchmark is a function `(Setup) -> Iterator[Row]`, listed in its module's `BE
 `python benchmarks/run.py` runs them, each in a process of its own.
 """
 
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 CLI = [sys.executable, str(Path(__file__).resolve().parents[1] / "cli.py")]
+# A child's peak memory starts at its parent's, so commands are started from this small process.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,13 +67,8 @@ def seconds(work: Callable[[], object], device: str = "cpu", repeats: int = 3, w
 
 def run_command(command: Sequence[object], **options: object) -> tuple[float, float]:
     """Run a command to its end. Returns its wall seconds and the peak resident megabytes of its largest process."""
-    with tempfile.TemporaryFile() as log:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, **options)
-        _, status, usage = os.wait4(process.pid, 0)
-        elapsed = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            log.seek(0)
-            raise RuntimeError(f"{command} failed:\n{log.read().decode(errors='replace')[-2000:]}")
-    return elapsed, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    done = subprocess.run([sys.executable, "-S", "-c", MEASURE, *map(str, command)], capture_output=True, **options)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr.decode(errors='replace')[-2000:]}")
+    elapsed, peak = map(float, done.stdout.split())
+    return elapsed, peak / (2**20 if sys.platform == "darwin" else 2**10)

@@ -24,7 +24,7 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
     try:
         from distributed import Client
     except ImportError as error:
-        raise ReelError('--scheduler needs Dask: pip install "reelqa[dask]"') from error
+        raise ReelError('--scheduler needs Dask: pip install "dask[distributed]"') from error
     try:
         client = Client(address)
     except (OSError, ValueError) as error:

@@ -123,7 +123,7 @@ class Answerer:
         """uint8 [16, H, W, 3]: the frames that CLIP sees. None for a cached video whose file is not at hand."""
         with self._lock:
             path = self._subject(video).path
-            return path and self._frames(path, stamp(str(path)))
+            return self._frames(path, stamp(str(path))) if path else None
 
     @cached_property
     def _extractor(self) -> Extractor:

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from toy import SPEC, make_toy, store, write_questions
 
 from reelqa.cache import FeatureCache, Rows, upkeep
 from reelqa.cache.shard import Shard
 from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
-from toy import SPEC, make_toy, store, write_questions
 
 KEYS = st.binary(min_size=16, max_size=16).map(bytes.hex) | st.just("ab" * 15 + "00")
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from toy import FAST, make_toy, store, write_questions
 from transformers import AutoModel
 
 from reelqa.cache import FeatureCache, FeatureSpec
@@ -16,7 +17,6 @@ from reelqa.train.corpus import Corpus
 from reelqa.train.diffusion_head import DiffusionHead
 from reelqa.train.layers import Attention
 from reelqa.train.vocabulary import count_answers
-from toy import FAST, make_toy, store, write_questions
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 SMALL = {"default": {"width": 32, "frozen_layers": 1, "epochs": 3}, "paper": {"epochs": 12}}

@@ -5,13 +5,13 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from toy import FAST, make_toy
 
 from reelqa.cache import FeatureCache
 from reelqa.cache.exchange import export_features, import_features
 from reelqa.common.errors import ReelError
 from reelqa.infer import Answerer
 from reelqa.train import QuestionDataset, evaluate, train
-from toy import FAST, make_toy
 
 READERS = {".npz": np.load, ".h5": h5py.File, ".pth": lambda path: torch.load(path, weights_only=True)}
 

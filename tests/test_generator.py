@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from toy import FAST
 from transformers import GPT2LMHeadModel
 
 from reelqa.cache import FeatureSpec, Rows
@@ -15,7 +16,6 @@ from reelqa.train.decoding import nucleus
 from reelqa.train.generator_head import GeneratorConfig, GeneratorHead
 from reelqa.train.story import Segment, build_context
 from reelqa.train.videos import Videos
-from toy import FAST
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 TEXTS = ["who is it ?", "how does Anna feel at the end ?", "what", "what does Hun say first ?", "which colour is shown"]

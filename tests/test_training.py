@@ -13,12 +13,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from toy import FAST, make_toy, write_questions
 
 from reelqa.common.errors import ReelError
 from reelqa.train import Run, evaluate, loop, train
 from reelqa.train.batching import bucketed
 from reelqa.train.step import Stepper
-from toy import FAST, make_toy, write_questions
 
 SMALL = FAST | {"width": 32, "frozen_layers": 1, "epochs": 3, "min_steps": 0}
 

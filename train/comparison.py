@@ -32,7 +32,7 @@ def compare(
 ) -> str:
     """A table of accuracies and of differences from the first run. Runs that differ only in seed also get a mean."""
     opened = [Run.open(run) for run in runs]
-    asked: list[tuple[str, ...]] = []
+    asked: list[tuple[str, str, str, str]] = []
     scores: dict[str, np.ndarray] = {}
     seeds: dict[str, list[str]] = {}
     for run in opened:

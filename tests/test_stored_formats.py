@@ -1,0 +1,39 @@
+"""A cache and runs of format version 1, made from generated data and tiny random models. They must always open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from reelqa.cache import FeatureCache, upkeep
+from reelqa.common.errors import ReelError
+from reelqa.train import Run, evaluate
+
+STORED = Path(__file__).with_name("format-1")
+
+
+def predictions(run):
+    return [json.loads(line) for line in (run / "test/predictions.jsonl").read_text().splitlines()]
+
+
+def test_the_cache_opens_whole(tmp_path):
+    cache = FeatureCache(shutil.copytree(STORED / "cache", tmp_path / "cache"))
+    verdict = upkeep.verify(cache)
+    assert (verdict.intact, verdict.problems) == (20, [])
+    assert {values.shape for values in cache.features("toy").values()} == {(16, 8)}
+    assert len(cache.manifest().dataset().questions) == 40
+
+
+@pytest.mark.parametrize("name", ["default", "paper", "gpt2"])
+def test_a_run_gives_the_answers_that_it_gave(tmp_path, name):
+    run = shutil.copytree(STORED / name, tmp_path / name)
+    evaluate(run, cache=STORED / "cache", device="cpu", model_metrics=False)
+    for now, then in zip(predictions(run), predictions(STORED / name), strict=True):
+        assert now == then | {"confidence": pytest.approx(then["confidence"], abs=2e-3)}
+
+
+def test_a_run_of_an_unknown_version_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 2}')
+    with pytest.raises(ReelError, match="format version 2"):
+        Run.open(tmp_path)
