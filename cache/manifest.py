@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,10 +88,10 @@ class Manifest:
     def dataset(self) -> Dataset:
         """The data set as extracted, or read afresh where its question files are still there and have changed."""
         sources: dict[str, str] = self.description["sources"]
+        questions = [Question._make((*q[:6], *map(tuple, q[6:]))) for q in self.description["questions"]]
         present = [name for name in sources if os.path.isfile(self.root / name)]
         changed = next((name for name in present if file_digest(self.root / name) != sources[name]), None)
-        if changed is None:
-            questions = [Question._make((*q[:6], *map(tuple, q[6:]))) for q in self.description["questions"]]
+        if not (changed or (len(present) == len(sources) and self._may_have_new_files())):
             return Dataset(name=self.name, root=self.root, clips=self.clips, questions=questions, sources=list(sources))
         if not self.is_here:
             raise ReelError(
@@ -99,8 +100,17 @@ class Manifest:
             )
         from ..common.datasets import read_dataset
 
-        note(f"{self.root / changed} has changed since extraction: using the new questions.")
-        return read_dataset(self.name, self.root, self.clips)
+        fresh = read_dataset(self.name, self.root, self.clips)
+        if fresh.questions != questions:
+            note("\n".join([f"The questions in {self.root} have changed: using the new ones.", *fresh.notes]))
+        return replace(fresh, clips=self.clips | fresh.clips)
+
+    def _may_have_new_files(self) -> bool:
+        """Whether anything was added beside the question files since they were recorded, such as a test split."""
+        if not self.is_here:
+            return False
+        folders = {self.root, *((self.root / name).parent for name in self.description["sources"])}
+        return max(folder.stat().st_mtime_ns for folder in folders) > self.parts("questions")[-1].stat().st_mtime_ns
 
 
 class ManifestWriter:

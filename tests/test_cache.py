@@ -187,6 +187,17 @@ def test_another_folder_at_the_same_path_does_not_lend_its_questions(cache, tmp_
         cache.manifest().dataset()
 
 
+def test_a_question_file_added_after_extraction_is_used(tmp_path):
+    made = make_toy(tmp_path / "data", tmp_path / "unused", sizes=(4, 2, 2))
+    for path in (tmp_path / "data").glob("*.csv"):
+        path.unlink()
+    store(tmp_path / "data", None, "toy", SPEC, made)
+    assert not FeatureCache().manifest().dataset().questions
+    os.utime(FeatureCache().manifest().parts("questions")[0], (0, 0))  # the clock may not have ticked since
+    write_questions(tmp_path / "data/test.csv", [("val0.mp4", "new?", "yes")])
+    assert [(q.video, q.text) for q in FeatureCache().manifest().dataset().questions] == [("val0", "new?")]
+
+
 def test_several_fitting_feature_sets_are_listed(cache, tmp_path):
     other = replace(SPEC, settings={"toy": 2})
     store(tmp_path / "data", cache, "toy", other, {"val0": np.ones((16, 32))})
