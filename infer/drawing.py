@@ -5,26 +5,31 @@ import itertools
 import random
 from pathlib import Path
 
+import av
+import numpy as np
 from PIL import Image, ImageDraw
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 160, 50), "blue": (30, 70, 220), "yellow": (240, 205, 20)}
 SHAPES = {"circle": 60, "square": 4, "triangle": 3}  # corners
 SPLITS = {"train": 72, "val": 18, "test": 36}  # clips; each 36 hold every shape with every pair of colours once
 FIRST, LAST, SHAPE = "what colour is the shape at first?", "what colour is the shape at the end?", "what shape is it?"
-SIDE, FRAMES = 224, 4
+SIDE, POSES, HOLD = 224, 4, 4  # a pose is held for several frames, which CLIP then encodes once
 
 
 def draw_clip(path: Path, shape: str, first: str, last: str, chance: random.Random) -> None:
     radius, grey = chance.randint(50, 75), chance.randint(215, 255)
     start, end = ([chance.randint(radius, SIDE - radius) for _ in "xy"] for _ in range(2))
-    frames = []
-    for number in range(FRAMES):
-        x, y = (a + (b - a) * number / (FRAMES - 1) for a, b in zip(start, end, strict=True))
-        frames.append(Image.new("RGB", (SIDE, SIDE), (grey,) * 3))
-        colour = COLOURS[first if number < FRAMES / 2 else last]
-        ImageDraw.Draw(frames[-1]).regular_polygon((x, y, radius), SHAPES[shape], fill=colour)
+    palette = np.full((256, 4), 255, np.uint8)  # alpha, red, green, blue
+    palette[:3, 1:] = (grey,) * 3, COLOURS[first], COLOURS[last]
     path.parent.mkdir(parents=True, exist_ok=True)
-    frames[0].save(path, save_all=True, append_images=frames[1:], duration=300, loop=0)
+    with open(path, "wb") as file, av.open(file, "w", format="gif") as container:  # PIL would merge equal frames
+        stream = container.add_stream("gif", 10, width=SIDE, height=SIDE, pix_fmt="pal8")
+        for pose, (x, y) in enumerate(np.linspace(start, end, POSES).tolist()):
+            image = Image.new("L", (SIDE, SIDE))
+            ImageDraw.Draw(image).regular_polygon((x, y, radius), SHAPES[shape], fill=1 if pose < POSES / 2 else 2)
+            for _ in range(HOLD):
+                container.mux(stream.encode(av.VideoFrame.from_ndarray((np.array(image), palette), "pal8")))  # type: ignore
+        container.mux(stream.encode())
 
 
 def draw_set(root: Path, seed: int = 0) -> None:

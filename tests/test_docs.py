@@ -46,9 +46,6 @@ def newcomer(tmp_path, monkeypatch, roberta, gpt2, clip_model):
         Path(name).symlink_to(folder)
     make_i3d(tmp_path / "user-cache/reelqa-weights/rgb_imagenet.pt")
     make_story(Path("data/dramaqa"), 3, pool=(4, 4))
-    for shot in {frame.parent for frame in Path("data/dramaqa").rglob("*.jpg")}:
-        for frame in sorted(shot.iterdir())[1:]:
-            frame.unlink()  # I3D has no tiny form
 
     chance, names = random.Random(0), ["rex.mp4", "tom.gif", "a.gif", "b.gif", "c.gif"]
     for name in names:

@@ -28,6 +28,10 @@ MAX_GROUPS = 12  # shown; metrics.json has them all
 Summary = Callable[[Sequence[int]], dict[str, float]]  # further scores of the questions at some indices
 
 
+def _percent(values: Sequence[float] | np.ndarray) -> float:
+    return 100 * float(np.mean(values))
+
+
 def score(
     questions: Sequence[Question],
     predictions: Sequence[Prediction | None],
@@ -42,7 +46,7 @@ def score(
 
     def summary(indices: Sequence[int]) -> dict[str, Any]:
         extra = {name: value for more in further for name, value in more(indices).items()}
-        return {"accuracy": 100 * correct[list(indices)].mean(), "questions": len(indices), **extra}
+        return {"accuracy": _percent(correct[list(indices)]), "questions": len(indices), **extra}
 
     def grouped(names: Callable[[Question], Sequence[str]]) -> dict[str, Any]:
         groups = defaultdict(list)
@@ -61,13 +65,13 @@ def score(
         "missing_features": len(questions) - len(made),
         "shortened": sum(prediction.shortened for prediction in made),
         "calibration_error": calibration_error([p.candidates[0].probability for p in made], correct[answered].tolist()),
-        "baselines": {name: 100 * hits(said).mean() for name, said in _guesses(train, questions).items()},
+        "baselines": {name: _percent(hits(said)) for name, said in _guesses(train, questions).items()},
         "by_type": grouped(lambda question: [question.type or "all"]),
         "by_level": dict(sorted(grouped(lambda question: question.levels).items())),
     }
     if vocabulary is not None:
         known = set(vocabulary)
-        metrics["coverage"] = 100 * np.mean([normalise_answer(q.answer or "") in known for q in questions])
+        metrics["coverage"] = _percent([normalise_answer(q.answer or "") in known for q in questions])
         listed = (
             any(is_correct(c.answer, questions[i].answer) for c in p.candidates)
             for i, p in zip(answered, made, strict=True)
@@ -75,7 +79,7 @@ def score(
         metrics["top5"] = 100 * sum(listed) / len(questions)
     if made[0].variants:
         others = {name: hits(p.variants[name] if p else None for p in predictions) for name in made[0].variants}
-        metrics["estimates"] = {name: 100 * hit.mean() for name, hit in (others | {"all_steps": correct}).items()}
+        metrics["estimates"] = {name: _percent(hit) for name, hit in (others | {"all_steps": correct}).items()}
         metrics["gain_over_classifier"] = interval(correct - others["classifier"], videos)
     return metrics
 
@@ -114,7 +118,7 @@ def text_summaries(
                 name: np.array(text_metrics.wups(said, references, [q.type for q in questions], threshold))
                 for name, threshold in (("wups0", 0.0), ("wups9", 0.9))
             }
-            summaries.append(lambda indices: {name: 100 * v[list(indices)].mean() for name, v in values.items()})
+            summaries.append(lambda indices: {name: _percent(v[list(indices)]) for name, v in values.items()})
         except ReelError as error:
             unavailable["wups0"] = unavailable["wups9"] = str(error)
     return summaries, {"variants": variants, "unavailable": unavailable}
