@@ -104,7 +104,7 @@ def show_scores(run: Path, **given: Any) -> None:
     from reelqa.common.ranks import current_rank
     from reelqa.extract import sample_frames
     from reelqa.train import evaluate
-    from reelqa.train.scores import describe
+    from reelqa.train.scoring.scores import describe
 
     metrics = evaluate(run, frames=sample_frames, **given)
     if current_rank().number == 0:

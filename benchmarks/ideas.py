@@ -21,11 +21,11 @@ from reelqa.common.device import pick_device
 from reelqa.common.progress import note
 from reelqa.common.records import Question
 from reelqa.common.table import table
-from reelqa.train.bootstrap import interval
 from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion_head import DiffusionHead
-from reelqa.train.grounded import GroundedConfig
+from reelqa.train.diffusion.grounded import GroundedConfig
+from reelqa.train.diffusion.head import DiffusionHead
 from reelqa.train.loop import Position, run_epoch
+from reelqa.train.scoring.bootstrap import interval
 from reelqa.train.step import Stepper
 from reelqa.train.videos import Videos
 from reelqa.train.vocabulary import count_answers

@@ -14,8 +14,8 @@ from transformers import GPT2LMHeadModel
 
 from reelqa.common.device import pick_device
 from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion_head import DiffusionHead
-from reelqa.train.generator_head import GeneratorHead
+from reelqa.train.diffusion.head import DiffusionHead
+from reelqa.train.generator.head import GeneratorHead
 from reelqa.train.loop import Position, run_epoch
 from reelqa.train.pretrained import load_pretrained
 from reelqa.train.step import Stepper

@@ -20,8 +20,8 @@ from ..common.records import Clip, Person, Question
 from ..extract import Extractor, sample_frames
 from ..train import Run
 from ..train.corpus import Corpus
-from ..train.denoiser import FRAMES
-from ..train.diffusion_head import DiffusionHead, Trace
+from ..train.diffusion.denoiser import FRAMES
+from ..train.diffusion.head import DiffusionHead, Trace
 from ..train.head import Candidate
 from ..train.prediction import calibrated, run_corpus
 from ..train.videos import Videos

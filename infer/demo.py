@@ -11,7 +11,7 @@ from ..common.progress import note
 from ..extract import extract, sample_frames
 from ..train import evaluate, train
 from ..train.run import is_vacant
-from ..train.scores import describe
+from ..train.scoring.scores import describe
 from .answerer import Answerer
 from .drawing import FIRST, LAST, SHAPE, draw_clip, draw_set
 from .plot import plot_trace, save_plot

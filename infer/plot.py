@@ -8,7 +8,7 @@ from PIL import Image
 
 from ..common.errors import ReelError
 from ..common.files import replacing
-from ..train.diffusion_head import Trace
+from ..train.diffusion.head import Trace
 
 FORMATS = ("png", "svg", "pdf", "jpg")
 COLUMNS = 8

@@ -156,8 +156,8 @@ def test_a_damaged_video_is_all_that_the_next_extract_redoes(run, clip_model, tm
 
 def test_dramaqa_from_frames_to_sentences(gpt2, roberta, clip_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("reelqa.train.model_metrics.bertscore", _refused)
-    monkeypatch.setattr("reelqa.train.model_metrics.bleurt", _refused)
+    monkeypatch.setattr("reelqa.train.scoring.model_metrics.bertscore", _refused)
+    monkeypatch.setattr("reelqa.train.scoring.model_metrics.bleurt", _refused)
     make_story(Path("data/dramaqa"), 6, pool=(4, 4))
     backbones = ["--i3d-weights", make_i3d(tmp_path / "i3d.pt"), "--box-model", make_timm(tmp_path / "resnet")]
     reelqa("extract", "--dataset", "dramaqa", "--i3d-stride", 4, *backbones)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 
-from reelqa.train.diffusion import Diffusion
+from reelqa.train.diffusion.process import Diffusion
 from reelqa.train.noise import normal, question_seeds
 
 

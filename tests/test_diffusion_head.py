@@ -12,9 +12,9 @@ from reelqa.common.records import Question
 from reelqa.extract.specs import clip_spec
 from reelqa.train import evaluate, train
 from reelqa.train.ablations import PAPERS
-from reelqa.train.clip_text import ClipText
 from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion_head import DiffusionHead
+from reelqa.train.diffusion.clip_text import ClipText
+from reelqa.train.diffusion.head import DiffusionHead
 from reelqa.train.layers import Attention
 from reelqa.train.vocabulary import count_answers
 

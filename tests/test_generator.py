@@ -12,9 +12,9 @@ from reelqa.cache import FeatureSpec, Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Box, Clip, Person, Question, Subtitle
 from reelqa.train import evaluate, train
-from reelqa.train.decoding import nucleus
-from reelqa.train.generator_head import GeneratorConfig, GeneratorHead
-from reelqa.train.story import Segment, build_context
+from reelqa.train.generator.decoding import nucleus
+from reelqa.train.generator.head import GeneratorConfig, GeneratorHead
+from reelqa.train.generator.story import Segment, build_context
 from reelqa.train.videos import Videos
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]

@@ -9,9 +9,9 @@ from reelqa.cache import Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Clip, Question
 from reelqa.extract.specs import clip_spec
-from reelqa.train.clip_text import ClipText
-from reelqa.train.diffusion_head import DiffusionHead
-from reelqa.train.generator_head import GeneratorConfig, GeneratorHead
+from reelqa.train.diffusion.clip_text import ClipText
+from reelqa.train.diffusion.head import DiffusionHead
+from reelqa.train.generator.head import GeneratorConfig, GeneratorHead
 from reelqa.train.videos import Videos
 
 CPU = torch.device("cpu")

@@ -4,10 +4,10 @@ import torch
 from torchmetrics.functional.classification import binary_calibration_error
 
 from reelqa.common.records import Question
-from reelqa.train.bootstrap import interval
-from reelqa.train.calibration import Calibration, calibration_error
 from reelqa.train.head import Candidate, Prediction
-from reelqa.train.scores import describe, score, text_summaries
+from reelqa.train.scoring.bootstrap import interval
+from reelqa.train.scoring.calibration import Calibration, calibration_error
+from reelqa.train.scoring.scores import describe, score, text_summaries
 
 
 def test_scores_by_hand():

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reelqa.common.errors import ReelError
-from reelqa.train import model_metrics, wordnet
-from reelqa.train.text_metrics import text_scores, wups
+from reelqa.train.scoring import model_metrics, wordnet
+from reelqa.train.scoring.text_metrics import text_scores, wups
 
 ROBERTA = "FacebookAI/roberta-base"
 # Of mixed lengths, in an order that sorting by length changes differently on the two sides.

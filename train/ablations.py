@@ -10,10 +10,10 @@ from ..cache import FeatureCache
 from ..common.errors import ReelError
 from ..common.files import read_json, write_bytes
 from ..common.table import table
-from .bootstrap import Interval
 from .comparison import evaluated
 from .heads import HEADS
-from .scores import TEXT_METRICS
+from .scoring.bootstrap import Interval
+from .scoring.scores import TEXT_METRICS
 from .training import train
 
 Rows = dict[str, dict[str, Any]]  # a row's name, and how its settings differ from the paper's recipe

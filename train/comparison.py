@@ -10,9 +10,9 @@ import numpy as np
 from ..cache import FeatureCache
 from ..common.errors import ReelError
 from ..common.table import table
-from .bootstrap import interval
 from .evaluation import evaluate
 from .run import Run
+from .scoring.bootstrap import interval
 
 
 def evaluated(run: Run, split: str | None, **options: Any) -> Path:

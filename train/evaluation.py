@@ -11,9 +11,9 @@ from ..common.ranks import current_rank
 from ..common.records import is_correct
 from .parallel import joined, on_first
 from .prediction import answer_all, json_lines, row, run_corpus
-from .report import FrameSampler, render_report
 from .run import Run
-from .scores import score, text_summaries
+from .scoring.report import FrameSampler, render_report
+from .scoring.scores import score, text_summaries
 
 
 def evaluate(

@@ -12,11 +12,11 @@ from ..cache import FeatureCache
 from ..common.errors import ReelError
 from ..common.files import write_bytes
 from ..common.records import Question
-from .calibration import Calibration
 from .corpus import Corpus
 from .head import Head, Prediction
 from .parallel import shared_map
 from .run import Run
+from .scoring.calibration import Calibration
 from .videos import Videos
 
 

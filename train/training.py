@@ -14,13 +14,13 @@ from ..common.files import TEMPORARY
 from ..common.progress import note
 from ..common.ranks import current_rank
 from ..common.records import is_correct
-from .calibration import Calibration
 from .corpus import Corpus
 from .head import Head, Prediction
 from .heads import HEADS
 from .loop import CHECKPOINT, WEIGHTS, fit
 from .parallel import joined, on_first, shared_map
 from .run import RECORD, Run, claim_folder, is_vacant, latest_unfinished
+from .scoring.calibration import Calibration
 from .weights import load_tensors
 
 FREE_ON_RESUME = ("epochs", "cuda_graphs", "precision")

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from ..common.errors import ReelError
-from .config import LoopConfig, fraction, positive
-from .layers import Attention, Memory, feed_forward, sinusoids
+from ...common.errors import ReelError
+from ..config import LoopConfig, fraction, positive
+from ..layers import Attention, Memory, feed_forward, sinusoids
 
 FRAMES = 16  # rows of each kind of feature
 

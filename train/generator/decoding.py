@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .noise import uniform
+from ..noise import uniform
 
 DECODINGS = ("greedy", "beam", "nucleus")
 

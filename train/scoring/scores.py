@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..common.errors import ReelError
-from ..common.records import Question, is_correct, normalise_answer
-from ..common.table import table
+from ...common.errors import ReelError
+from ...common.records import Question, is_correct, normalise_answer
+from ...common.table import table
+from ..head import Prediction
+from ..vocabulary import count_answers
 from .bootstrap import Interval, interval
 from .calibration import calibration_error
-from .head import Prediction
-from .vocabulary import count_answers
 
 TEXT_METRICS = {
     "bleu1": "BLEU-1",

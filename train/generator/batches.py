@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .batching import bucketed, padded
-from .head import Batch
+from ..batching import bucketed, padded
+from ..head import Batch
+from ..videos import Videos
 from .story import FEATURE_SEGMENTS, Context, Segment
-from .videos import Videos
 
 IGNORED = -100
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..common.errors import ReelError
-from ..common.records import Dataset, Question
-from .loop import best_epoch
-from .run import Run
+from ...common.errors import ReelError
+from ...common.records import Dataset, Question
+from ..loop import best_epoch
+from ..run import Run
 from .scores import confusions, group_table, headlines
 
 FrameSampler = Callable[[Path, int], np.ndarray]  # a video and a count, to uint8 [count, H, W, 3]

@@ -11,9 +11,9 @@ import torch
 import transformers
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
-from ..common.errors import ReelError
-from ..common.hub import unavailable
-from ..common.progress import progress
+from ...common.errors import ReelError
+from ...common.hub import unavailable
+from ...common.progress import progress
 
 Pair = tuple[str, str]  # prediction, reference
 BATCH = 64

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .head import Batch
-from .layers import Standardise
+from ..head import Batch
+from ..layers import Standardise
 from .story import Segment
 
 EMBEDDING_SCALE = 0.1  # about that of GPT-2's words

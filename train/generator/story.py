@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..common.records import Subtitle
-from .videos import Videos, spread
+from ...common.records import Subtitle
+from ..videos import Videos, spread
 
 
 class Segment(IntEnum):

@@ -11,23 +11,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..cache import FeatureSpec
-from ..common.errors import ReelError
-from ..common.files import read_json, write_json
-from ..common.progress import progress
-from ..common.records import Dataset, Question, normalise_answer
+from ...cache import FeatureSpec
+from ...common.errors import ReelError
+from ...common.files import read_json, write_json
+from ...common.progress import progress
+from ...common.records import Dataset, Question, normalise_answer
+from ..head import Batch, Candidate, Head, Prediction
+from ..noise import normal, question_seeds
+from ..pretrained import load_architecture, load_pretrained, save_architecture, tokenize
+from ..videos import Videos, spread
+from ..vocabulary import count_answers, mentions
+from .batches import QuestionBatches
 from .clip_text import ClipText, has_text_tower
 from .denoiser import FRAMES, Condition, DiffusionConfig
 from .diffans import BLOCKS, DiffAns, PaperConfig
-from .diffusion import Diffusion
 from .grounded import Grounded, GroundedConfig
-from .head import Batch, Candidate, Head, Prediction
-from .noise import normal, question_seeds
-from .pretrained import load_architecture, load_pretrained, save_architecture, tokenize
-from .question_batches import QuestionBatches
+from .process import Diffusion
 from .roberta import Roberta
-from .videos import Videos, spread
-from .vocabulary import count_answers, mentions
 
 TOP = 5
 TRACED = 8

@@ -8,10 +8,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from ..cache import FeatureSpec
-from ..common.hub import find_clip
-from ..common.progress import progress
-from .batching import cut
+from ...cache import FeatureSpec
+from ...common.hub import find_clip
+from ...common.progress import progress
+from ..batching import cut
 
 
 def has_text_tower(spec: FeatureSpec | None) -> bool:

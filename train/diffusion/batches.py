@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.records import Question
-from .batching import bucketed, cut, padded
+from ...common.records import Question
+from ..batching import bucketed, cut, padded
+from ..head import Batch
+from ..videos import Videos
 from .denoiser import FRAMES
-from .head import Batch
 from .roberta import Roberta
-from .videos import Videos
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,20 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..cache import FeatureSpec
-from ..common.errors import ReelError
-from ..common.progress import note, progress
-from ..common.records import Dataset, Question, normalise_answer
-from .batching import cut
-from .config import LoopConfig, fraction, positive
+from ...cache import FeatureSpec
+from ...common.errors import ReelError
+from ...common.progress import note, progress
+from ...common.records import Dataset, Question, normalise_answer
+from ..batching import cut
+from ..config import LoopConfig, fraction, positive
+from ..head import Batch, Candidate, Head, Prediction
+from ..noise import question_seeds
+from ..pretrained import load_architecture, load_pretrained, save_architecture, tokenize
+from ..videos import Videos
+from .batches import IGNORED, Prompt, StoryBatches, row_length
 from .decoding import DECODINGS, search
-from .generator import InputEmbedder, log_probabilities, run_gpt2, visibility
-from .head import Batch, Candidate, Head, Prediction
-from .noise import question_seeds
-from .pretrained import load_architecture, load_pretrained, save_architecture, tokenize
+from .network import InputEmbedder, log_probabilities, run_gpt2, visibility
 from .story import FEATURE_INPUTS, Context, Segment, build_context, story_texts
-from .story_batches import IGNORED, Prompt, StoryBatches, row_length
-from .videos import Videos
 
 INPUTS = {"S": "subtitles", "M": "visual metadata", "V": "I3D features", "B": "box features", "C": "CLIP features"}
 QUESTION_STEP = 32  # a question's room is a multiple of this, so that most questions get the very same context

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .batching import cut
+from ..batching import cut
 
 STORE_BYTES = 4 * 2**30
 

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .config import fraction, positive
+from ..config import fraction, positive
+from ..head import Batch
+from ..layers import Memory, Standardise, masked_mean
 from .denoiser import FRAMES, Condition, Denoiser, DiffusionConfig
-from .head import Batch
-from .layers import Memory, Standardise, masked_mean
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..common.errors import ReelError
+from ...common.errors import ReelError
+from ..head import Batch
+from ..layers import Attention, Memory, feed_forward, masked_mean, output_mlp
 from .denoiser import Condition, Denoiser, DiffusionConfig
-from .head import Batch
-from .layers import Attention, Memory, feed_forward, masked_mean, output_mlp
 
 BLOCKS = {"msvd": 4, "msrvtt": 2, "tgif": 3}
 

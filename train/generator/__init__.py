@@ -1,0 +1,1 @@
+"""The head that writes its answer with GPT-2."""
