@@ -123,7 +123,7 @@ def diffusion(setup: Setup):
             target="5x",
             limit=limit,
             peak_mb=peak_mb(setup),
-            note=f"{NOTE}; {count:,} questions, mean of the first {epochs} epochs",
+            note=f"{NOTE}; {count:,} questions, mean over {epochs} epochs from the start",
             **shared,
         )
         yield Row(

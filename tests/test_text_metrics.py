@@ -124,7 +124,7 @@ def test_without_wordnet_bleu_still_comes(monkeypatch):
     monkeypatch.setattr(wordnet, "_find", lambda: None)
     monkeypatch.setattr(wordnet.nltk, "download", refuse)
     for module in ("text_metrics", "wups"):
-        monkeypatch.setattr(f"reelqa.train.{module}.load_wordnet", wordnet.load_wordnet.__wrapped__)
+        monkeypatch.setattr(f"reelqa.train.scoring.{module}.load_wordnet", wordnet.load_wordnet.__wrapped__)
     scores = text_scores(["a dog"], ["a dog"], models=False)
     assert scores.summary().keys() == scores.variants.keys() == {"bleu1", "bleu4"}
     assert "wordnet-base" in scores.unavailable["meteor"]
