@@ -137,6 +137,7 @@ def test_mixed_precision_learns_on_a_gpu(small, tmp_path, precision):
 
 
 def test_the_best_epoch_on_val_is_kept(small, tmp_path, monkeypatch):
+    small["settings"]["decay"] = False  # else the rate would depend on the number of epochs
     two = train(out=tmp_path / "two", **small | {"settings": small["settings"] | {"epochs": 2}})
     assert two.history[1]["val"] >= two.history[0]["val"]
     marks, fit = iter([10, 30, 20]), loop.fit
