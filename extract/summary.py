@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Self
 
+from ..common.datasets.files import some
+
 MISSING_SHOWN = 5
 
 
@@ -24,7 +26,5 @@ class Summary:
             lines[0] += f", {len(self.missing):,} missing"
         lines += [f"failed: {video}: {cause}" for video, cause in sorted(self.failed.items())]
         if self.missing:
-            more = len(self.missing) - MISSING_SHOWN
-            shown = ", ".join(sorted(self.missing)[:MISSING_SHOWN])
-            lines.append(f"missing: {shown}{f' and {more:,} more' if more > 0 else ''}")
+            lines.append(f"missing: {some(sorted(self.missing), MISSING_SHOWN)}")
         return "\n".join(lines)

@@ -232,7 +232,7 @@ def test_check_counts_what_a_long_job_would_meet(tmp_path):
     }
     text = check_dataset(read_dataset("mine", write(tmp_path, files | {"a.mp4": "", "b.mp4": "", "c.mp4": ""})))
     assert "Videos missing: 1 (d)" in text
-    assert ["test", "4", "2", "1", "3", "3", "25.00%"] in [line.split() for line in text.splitlines()]
+    assert ["test", "4", "2", "1", "3", "3", "25.00%"] in [line.replace("|", "").split() for line in text.splitlines()]
     assert "both train and test" in text
 
 

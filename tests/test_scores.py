@@ -46,6 +46,14 @@ def test_generated_answers_are_scored_the_right_way_round():
     assert summaries[0]([0])["bleu1"] == pytest.approx(100 * np.exp(1 - 4 / 2))  # swapped, it would be 50
 
 
+def test_wups_counts_the_second_reference():
+    questions = [Question("", "test", "v", "?", "sofa", "where", other_answers=("garden",))] * 2
+    summaries, about = text_summaries(questions, ["garden", ""], generated=False, wups=True, models=False, device="cpu")
+    if about["unavailable"]:
+        pytest.skip(about["unavailable"]["wups0"])
+    assert summaries[0]([0, 1]) == {"wups0": 50, "wups9": 50}
+
+
 def test_intervals_resample_videos_and_not_questions():
     right = np.random.default_rng(0).random(400) < 0.3
     found = interval(np.repeat(right, 10), np.repeat(np.arange(400), 10).astype(str))

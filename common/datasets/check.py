@@ -1,6 +1,7 @@
 """The text of `reelqa data check`."""
 
 from ..records import SPLITS, Dataset, normalise_answer
+from ..table import table
 from .files import some
 from .splits import overlaps
 
@@ -16,7 +17,7 @@ def check_dataset(dataset: Dataset) -> str:
         f"Videos missing: {len(missing):,}" + (f" ({some(missing, 5)})" if missing else ""),
     ]
     if dataset.questions:
-        lines += ["", *_table(dataset, set(missing)), ""]
+        lines += ["", _splits(dataset, set(missing)), ""]
         if not overlaps(dataset.questions):
             lines.append("No video is in more than one split.")
     else:
@@ -24,11 +25,10 @@ def check_dataset(dataset: Dataset) -> str:
     return "\n".join(lines + [f"Note: {note}" for note in dataset.notes])
 
 
-def _table(dataset: Dataset, missing: set[str]) -> list[str]:
+def _splits(dataset: Dataset, missing: set[str]) -> str:
     seen = {normalise_answer(question.answer) for question in dataset.split("train") if question.answer}
-    rows: list[tuple[str, ...]] = [
-        ("split", "questions", "videos", "missing videos", "their questions", "distinct answers", "seen in train")
-    ]
+    header = "split", "questions", "videos", "missing videos", "their questions", "distinct answers", "seen in train"
+    rows = []
     for split in SPLITS:
         questions = dataset.split(split)
         videos = {question.video for question in questions}
@@ -37,5 +37,4 @@ def _table(dataset: Dataset, missing: set[str]) -> list[str]:
         counts = len(questions), len(videos), len(videos & missing), lost, len(set(answers))
         covered = f"{sum(answer in seen for answer in answers) / len(answers):.2%}" if answers and seen else "-"
         rows.append((split, *(f"{count:,}" for count in counts), covered))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    return table(header, rows)
