@@ -17,9 +17,9 @@ from .scoring.bootstrap import interval
 
 def evaluated(run: Run, split: str | None, **options: Any) -> Path:
     """The folder with a run's predictions on a split. They are made only if they are not there."""
-    for name in [split] if split else ["test"]:
-        if (run.folder / name / "metrics.json").exists():
-            return run.folder / name
+    stored = run.folder / (split or "test")
+    if (stored / "metrics.json").exists():
+        return stored
     return run.folder / evaluate(run, split, **options)["folder"]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..cache import FeatureCache
+from ..cache import KINDS, FeatureCache
 from ..common.device import pick_device
 from ..common.errors import ReelError
 from ..common.files import TEMPORARY
@@ -109,7 +109,7 @@ def _prepare(
     named = {feature.partition("-")[0]: feature for feature in features}
     if len(named) < len(features):
         raise ReelError(f"--features {','.join(features)} names two feature sets of one kind")
-    cached = [kind for kind in ("clip", "i3d", "boxes") if cache.fitting(manifest, kind, dataset.clips)]
+    cached = [kind for kind in KINDS if cache.fitting(manifest, kind, dataset.clips)]
     config, kinds = kind.plan(config, dataset, cached, list(named))
     corpus = Corpus(cache, manifest, dataset, [named.get(kind, kind) for kind in kinds])
     if not skip_missing:
