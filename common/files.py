@@ -70,6 +70,6 @@ def read_json(path: Path) -> Any:
         raise ReelError(f"{path} is not valid JSON: {error}") from error
 
 
-def check_format(found: object, known: int, path: Path) -> None:
-    if found != known:
-        raise ReelError(f"{path} has format version {found}, and this reelqa reads version {known}. Upgrade reelqa.")
+def check_format(found: object, newest: int, path: Path) -> None:
+    if found not in range(1, newest + 1):
+        raise ReelError(f"{path} has format version {found}, and this reelqa reads up to {newest}. Upgrade reelqa.")

@@ -34,6 +34,6 @@ def test_a_run_gives_the_answers_that_it_gave(tmp_path, name):
 
 
 def test_a_run_of_an_unknown_version_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
-    with pytest.raises(ReelError, match="format version 2"):
+    (tmp_path / "run.json").write_text('{"format": 99}')
+    with pytest.raises(ReelError, match="format version 99"):
         Run.open(tmp_path)

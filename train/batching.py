@@ -18,11 +18,13 @@ def cut(order: Sequence[int], lengths: Sequence[int], fits: Callable[[int, int],
     return batches
 
 
-def bucketed(lengths: Sequence[int], size: int, random: np.random.Generator, tokens: int = 2**62) -> list[list[int]]:
+def bucketed(
+    lengths: Sequence[int], size: int, random: np.random.Generator, tokens: int = 2**62, pool: int = POOL
+) -> list[list[int]]:
     """One epoch over all items: batches of at most `size` items and, with padding, `tokens` positions."""
     order = random.permutation(len(lengths)).tolist()
-    pools = (order[start : start + POOL * size] for start in range(0, len(order), POOL * size))
-    batches = [b for pool in pools for b in cut(pool, lengths, lambda n, long: n <= size and n * long <= tokens)]
+    pools = (order[start : start + pool * size] for start in range(0, len(order), pool * size))
+    batches = [b for items in pools for b in cut(items, lengths, lambda n, long: n <= size and n * long <= tokens)]
     return [batches[index] for index in random.permutation(len(batches))]
 
 

@@ -30,6 +30,7 @@ class LoopConfig:
     weight_decay: float = 5e-6
     warmup_epochs: float = 0.0
     decay: bool = False  # let the rate fall linearly to zero
+    halving_epochs: int = 0  # halve the rate after every so many epochs; 0 never does
     average_epochs: float = 0.0  # horizon of the moving average of the weights; 0 keeps the last weights
     max_gradient_norm: float = 0.0  # 0 leaves gradients unclipped
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

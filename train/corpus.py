@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from ..cache import FeatureCache, Features, Manifest
+from ..cache.keys import imported_key
 from ..common.datasets.files import some
 from ..common.errors import ReelError
 from ..common.files import json_digest
@@ -53,6 +54,11 @@ class Corpus:
                 f"{len(lacking):,} of the {len(questions):,} questions. {remedy} "
                 "Or go on with --skip-missing: in a score, questions without features count as wrong."
             )
+
+    def fingerprints(self, question: Question) -> set[str]:
+        """What recognises a question's videos in any data set: their content or, where that is unknown, their ids."""
+        seen = self.manifest.videos
+        return {seen[clip].key if clip in seen else imported_key(clip) for clip in question.clip_ids}
 
     def questions_digest(self) -> str:
         """Recognises the training questions in another cache."""

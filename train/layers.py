@@ -50,9 +50,18 @@ def feed_forward(width: int, dropout: float) -> nn.Module:
     return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.Dropout(dropout))
 
 
-def output_mlp(width: int, outputs: int, dropout: float) -> nn.Sequential:
+class BatchNorm(nn.BatchNorm1d):
+    def forward(self, x: Tensor) -> Tensor:
+        """A batch of one has no statistics of its own, so it uses the running ones."""
+        if len(x) == 1:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return super().forward(x)
+
+
+def output_mlp(width: int, outputs: int, dropout: float, batch_norm: bool) -> nn.Sequential:
     """Eq. 13 and 20."""
-    return nn.Sequential(nn.Linear(width, width), nn.ELU(), nn.Dropout(dropout), nn.Linear(width, outputs))
+    norm = [BatchNorm(width)] if batch_norm else []
+    return nn.Sequential(nn.Linear(width, width), nn.ELU(), *norm, nn.Dropout(dropout), nn.Linear(width, outputs))
 
 
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:

@@ -37,7 +37,9 @@ class Position:
 def learning_rate(config: LoopConfig, epochs_before: float, epochs_after: float) -> float:
     """For the step that takes training from one point to the other."""
     warm = min(epochs_after / config.warmup_epochs, 1) if config.warmup_epochs else 1
-    return config.learning_rate * warm * (1 - epochs_before / config.epochs if config.decay else 1)
+    left = 1 - epochs_before / config.epochs if config.decay else 1
+    halvings = epochs_before // config.halving_epochs if config.halving_epochs else 0
+    return config.learning_rate * warm * left / 2**halvings
 
 
 def best_epoch(history: list[dict[str, Any]]) -> dict[str, Any]:
@@ -124,7 +126,7 @@ def fit(
             entry = {"epoch": len(at.history) + 1, "loss": loss, "val": validate(), "seconds": at.seconds}
             at = Position([*at.history, entry], total_steps=at.total_steps)
             if best_epoch(at.history) is entry:
-                best.update({name: weight.detach().clone() for name, weight in stepper.weights.items()})
+                best.update({name: weight.detach().clone() for name, weight in stepper.learned.items()})
         stepper.loss.zero_()
         if len(at.history) < head.config.epochs and on_first(worthwhile):
             checkpoint()

@@ -14,9 +14,10 @@ from ..common.files import TEMPORARY, check_format, read_json, write_json
 from .head import Head
 from .heads import HEADS
 from .loop import WEIGHTS
+from .migration import settings_of_format_1
 from .weights import load_tensors
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "run.json"
 
 
@@ -42,7 +43,9 @@ class Run:
         if not (folder / RECORD).is_file():
             raise ReelError(f"{folder} is not a run: it has no {RECORD}. `reelqa train` prints its run's folder.")
         record = read_json(folder / RECORD)
-        check_format(record.pop("format", None), FORMAT, folder / RECORD)
+        check_format(version := record.pop("format", None), FORMAT, folder / RECORD)
+        if version == 1:
+            record["settings"] = settings_of_format_1(record)
         run = cls(folder=folder, **record | {"features": [FeatureSpec(**spec) for spec in record["features"]]})
         if finished and run.history is None:
             raise ReelError(

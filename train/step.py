@@ -17,6 +17,9 @@ class Stepper:
         config, device = head.config, head.device
         self.head = head
         self.weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
+        norms = {name: module for name, module in head.named_modules() if isinstance(module, nn.BatchNorm1d)}
+        statistics = {key: value for name, norm in norms.items() for key, value in norm.named_buffers(name)}
+        self.learned: dict[str, Tensor] = {**self.weights, **statistics}  # all that training changes
         self.loss = torch.zeros((), device=device)  # summed on the device, so that no step waits for it
         gpu = device.type == "cuda"
         backbone = set(head.backbone.parameters())
@@ -111,8 +114,8 @@ class Stepper:
         state = {"loss": self.loss} | {f"average/{name}": average for name, average in self.average.items()}
         if self.scaler.is_enabled():
             state |= {f"scaler/{name}": torch.tensor(value) for name, value in self.scaler.state_dict().items()}
+        state |= {f"weight/{name}": value.detach() for name, value in self.learned.items()}
         for name, weight in self.weights.items():
-            state[f"weight/{name}"] = weight.detach()
             state |= {f"{moment}/{name}": value for moment, value in self.optimizer.state[weight].items()}
         return state
 
@@ -122,7 +125,8 @@ class Stepper:
             self.scaler.load_state_dict({name: state[f"scaler/{name}"].item() for name in self.scaler.state_dict()})
         for name, average in self.average.items():
             average.copy_(state[f"average/{name}"])
+        for name, value in self.learned.items():
+            value.data.copy_(state[f"weight/{name}"])
         for name, weight in self.weights.items():
-            weight.data.copy_(state[f"weight/{name}"])
             if f"step/{name}" in state:
                 self.optimizer.state[weight] = {m: state[f"{m}/{name}"].to(weight.device, copy=True) for m in MOMENTS}

@@ -21,6 +21,7 @@ from .loop import CHECKPOINT, WEIGHTS, fit
 from .parallel import joined, on_first, shared_map
 from .run import RECORD, Run, claim_folder, is_vacant, latest_unfinished
 from .scoring.calibration import Calibration
+from .training_set import TrainingSet
 from .weights import load_tensors
 
 FREE_ON_RESUME = ("epochs", "cuda_graphs", "precision")
@@ -86,6 +87,7 @@ def train(
                 skip_missing=skip_missing,
             ).save()
             model.save(run.folder)
+            TrainingSet.of(corpus).save(run.folder)
             sets = ", ".join(map(str, run.features)) or "no features"
             note(f"Training {run.folder} on {where}: {len(questions):,} questions from {corpus.dataset.root}; {sets}")
             return run

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...common.records import Question
-from ..batching import bucketed, cut, padded
+from ..batching import POOL, bucketed, cut, padded
 from ..head import Batch
 from ..videos import Videos
 from .denoiser import FRAMES
@@ -24,12 +24,13 @@ class QuestionBatches:
     videos: Videos
     blind: bool
     batch_size: int
+    mixed: bool  # in length; else batch norm would take away what questions of one length have in common
     pad: int
     gpu: bool
     stored: Roberta | None  # where it holds its frozen layers' output for these questions
 
     def plan(self, random: np.random.Generator) -> list[list[int]]:
-        return bucketed([len(ids) for ids in self.tokens], self.batch_size, random)
+        return bucketed([len(ids) for ids in self.tokens], self.batch_size, random, pool=1 if self.mixed else POOL)
 
     def in_order(self, size: int) -> list[list[int]]:
         """All questions, the shortest first."""

@@ -14,7 +14,7 @@ FRAMES = 16  # rows of each kind of feature
 
 @dataclass(frozen=True, kw_only=True)
 class DiffusionConfig(LoopConfig):
-    """The defaults are the paper's."""
+    """The defaults are the paper's and, where it is silent, those of its authors' code."""
 
     language_model: str = "FacebookAI/roberta-base"
     frozen_layers: int = 0  # of the language model, from the bottom
@@ -22,13 +22,14 @@ class DiffusionConfig(LoopConfig):
     cloze: bool = False  # put a blank for the answer after the question, as in RoBERTa's pretraining
     min_steps: int = 0  # an epoch's fewest steps: a small set gets smaller batches
     max_answers: int = positive(4000)
-    heads: int = positive(8)
+    heads: int = positive(1)  # of the attention in the condition generator and the denoiser
     dropout: float = fraction(0.1)
     output_dropout: float = fraction(0.3)
     label_smoothing: float = fraction(0.0)
     denoiser: bool = True
     blocks: int = 0  # N; 0 takes the paper's number for the data set
     intensity: bool = True  # tell the denoiser the step
+    intensity_scale: float = positive(0.1)  # the size at which the step's embedding is added
     alpha: float = 1.0  # Eq. 22
     loss: Literal["kl", "mse"] = "kl"
     schedule: Literal["cosine", "linear"] = "cosine"
@@ -74,7 +75,8 @@ class Denoiser(nn.Module):
         super().__init__()
         if width % config.heads:
             raise ReelError(f"heads={config.heads} does not divide the width, {width}")
-        self.register_buffer("intensities", sinusoids(config.steps, width) * config.intensity, persistent=False)
+        scale = config.intensity_scale if config.intensity else 0.0
+        self.register_buffer("intensities", scale * sinusoids(config.steps, width), persistent=False)
         self.blocks = nn.ModuleList(DenoisingBlock(width, config.heads, config.dropout) for _ in range(config.blocks))
         self.norm = nn.LayerNorm(width)
 

@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...common.errors import ReelError
+from ..config import positive
 from ..head import Batch
 from ..layers import Attention, Memory, feed_forward, masked_mean, output_mlp
 from .denoiser import Condition, Denoiser, DiffusionConfig
 
 BLOCKS = {"msvd": 4, "msrvtt": 2, "tgif": 3}
+HALVING_EPOCHS = {"msvd": 5, "msrvtt": 5}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PaperConfig(DiffusionConfig):
-    """The switches are the rows of Table 3."""
-
+    encoder_heads: int = positive(8)  # of the question encoder's attention
+    batch_norm: bool = True  # in the output MLPs
+    # The rows of Table 3:
     condition_generator: bool = True
     projector: bool = True
     question_encoder: bool = True
@@ -27,7 +31,7 @@ class PaperConfig(DiffusionConfig):
 class QuestionEncoder(nn.Module):
     def __init__(self, width: int, config: PaperConfig) -> None:
         super().__init__()
-        self.attention = Attention(width, config.heads, config.dropout)
+        self.attention = Attention(width, config.encoder_heads, config.dropout)
         self.feed_forward = feed_forward(width, config.dropout)
         self.norm = nn.LayerNorm(width)
 
@@ -56,8 +60,9 @@ class DiffAns(nn.Module):
     def __init__(self, config: PaperConfig, width: int, dims: Mapping[str, int], answers: int) -> None:
         """`dims` gives the width of each kind of feature."""
         super().__init__()
-        if width % config.heads:
-            raise ReelError(f"heads={config.heads} does not divide the width, {width}")
+        for name, heads in {"heads": config.heads, "encoder_heads": config.encoder_heads}.items():
+            if width % heads:
+                raise ReelError(f"{name}={heads} does not divide the width, {width}")
         if not config.projector and max(dims.values()) > width:
             raise ReelError(f"projector=false needs features no wider than the language model's {width}")
         self.width, self.kinds = width, list(dims)
@@ -65,13 +70,12 @@ class DiffAns(nn.Module):
         self.projectors = nn.ModuleDict(projectors) if config.projector else None
         self.question_encoder = QuestionEncoder(width, config) if config.question_encoder else None
         self.generator = ConditionGenerator(width, config) if config.condition_generator else None
-        self.classifier = (
-            output_mlp(width, answers, config.output_dropout) if self.generator else nn.Linear(2 * width, answers)
-        )
+        mlp = partial(output_mlp, width, answers, config.output_dropout, config.batch_norm)
+        self.classifier = mlp() if self.generator else nn.Linear(2 * width, answers)
         if config.denoiser:
             self.answer_encoder = nn.Linear(answers, width)
             self.denoiser = Denoiser(width, config)
-            self.answer_decoder = output_mlp(width, answers, config.output_dropout)
+            self.answer_decoder = mlp()
 
     def _project(self, kind: str, rows: Tensor) -> Tensor:
         """Eq. 9. Without a projector, narrower features are filled up with zeros."""

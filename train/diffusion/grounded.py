@@ -32,7 +32,9 @@ class GroundedConfig(DiffusionConfig):
     max_tokens: int = positive(48)
     cloze: bool = True
     output_dropout: float = fraction(0.4)
+    heads: int = positive(8)
     blocks: int = 1
+    intensity_scale: float = positive(1.0)
     sampling_steps: int = 5
     width: int = positive(512)
     question_dropout: float = fraction(0.2)

@@ -24,7 +24,7 @@ from ..vocabulary import count_answers, mentions
 from .batches import QuestionBatches
 from .clip_text import ClipText, has_text_tower
 from .denoiser import FRAMES, Condition, DiffusionConfig
-from .diffans import BLOCKS, DiffAns, PaperConfig
+from .diffans import BLOCKS, HALVING_EPOCHS, DiffAns, PaperConfig
 from .grounded import Grounded, GroundedConfig
 from .process import Diffusion
 from .roberta import Roberta
@@ -79,6 +79,8 @@ class DiffusionHead(Head):
         if "boxes" in asked:
             raise ReelError("this head reads clip and i3d features; boxes are for --head gpt2")
         kinds = sorted(asked) or ["i3d" if "i3d" in cached and "clip" not in cached else "clip"]
+        if isinstance(config, PaperConfig):
+            config = replace(config, halving_epochs=config.halving_epochs or HALVING_EPOCHS.get(dataset.name, 0))
         return replace(config, blocks=config.blocks or BLOCKS.get(dataset.name, 3)), kinds
 
     @classmethod
@@ -150,6 +152,7 @@ class DiffusionHead(Head):
             videos=videos,
             blind=self.config.blind,
             batch_size=self.config.batch_size,
+            mixed=isinstance(self.config, PaperConfig) and self.config.batch_norm,
             pad=self.tokenizer.pad_token_id,
             gpu=self.device.type == "cuda",
             stored=self.backbone if stored else None,

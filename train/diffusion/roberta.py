@@ -4,12 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..batching import cut
 
 STORE_BYTES = 4 * 2**30
+DENSE = 0.8  # the share of words among a batch's positions above which it runs whole
+GROUP = 32  # questions, which come sorted by length
+
+
+def _through(layers: Sequence[nn.Module], hidden: Tensor, mask: Tensor) -> Tensor:
+    for layer in layers:
+        hidden = layer(hidden, mask[:, None, None])
+    return hidden
 
 
 class Roberta(nn.Module):
@@ -35,9 +44,15 @@ class Roberta(nn.Module):
         return self
 
     def _run(self, layers: Sequence[nn.Module], hidden: Tensor, mask: Tensor) -> Tensor:
-        for layer in layers:
-            hidden = layer(hidden, mask[:, None, None])
-        return hidden
+        """On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it."""
+        if hidden.is_cuda or not layers or mask.float().mean() > DENSE:
+            return _through(layers, hidden, mask)
+        groups = []
+        for rows, words in zip(hidden.split(GROUP), mask.split(GROUP), strict=True):
+            length = int(words.sum(1).max())
+            output = _through(layers, rows[:, :length], words[:, :length])
+            groups.append(F.pad(output, (0, 0, 0, hidden.shape[1] - length)))
+        return torch.cat(groups)
 
     def lower(self, ids: Tensor, mask: Tensor) -> Tensor:
         """[B, L] to [B, L, D]: the embeddings and the frozen layers."""
