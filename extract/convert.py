@@ -10,6 +10,10 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from .picture import Picture, check_frame_size, on_white
 
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+COLOUR_TAGS = ("colorspace", "color_range", "color_trc", "color_primaries")
+# Colour matrices by their numbers in H.273.
+SWSCALE_MATRICES = frozenset({0, 1, 2, 4, 5, 6, 7, 9})
+BT601, BT2020, BT2020_CONSTANT_LUMINANCE = 5, 9, 10
 
 
 class _ToneMappers(threading.local):
@@ -20,6 +24,10 @@ class _ToneMappers(threading.local):
 
 
 _tone_mappers = _ToneMappers()
+
+
+def has_alpha(pixel_format: av.VideoFormat) -> bool:
+    return pixel_format.has_palette or any(part.is_alpha for part in pixel_format.components)
 
 
 class Converter:
@@ -47,19 +55,21 @@ class Converter:
         return self._matrix
 
     def _rgb(self, frame: av.VideoFrame) -> np.ndarray:
+        if frame.colorspace not in SWSCALE_MATRICES:  # it refuses the others; these are the ffmpeg program's stand-ins
+            frame.colorspace = BT2020 if frame.colorspace == BT2020_CONSTANT_LUMINANCE else BT601
+        if not (self._blend and has_alpha(frame.format)):
+            return _tone_mapped(frame) if frame.color_trc in HDR else self._as_stored(frame, "rgb24")
+        pixels = self._as_stored(frame, "rgba")
         if frame.color_trc in HDR:
-            return (
-                _tone_mappers.by_transfer[frame.color_trc]
-                .reformat(
-                    frame,
-                    format="rgb24",
-                    dst_color_trc=ColorTrc.BT709,
-                    dst_color_primaries=ColorPrimaries.BT709,
-                    threads=1,
-                )
-                .to_ndarray()
-            )
-        has_alpha = self._blend and (frame.format.has_palette or any(part.is_alpha for part in frame.format.components))
-        return on_white(
-            self._reformatter.reformat(frame, format="rgba" if has_alpha else "rgb24", threads=1).to_ndarray()
-        )
+            pixels = np.dstack([_tone_mapped(frame), pixels[..., 3]])
+        return on_white(pixels)
+
+    def _as_stored(self, frame: av.VideoFrame, pixel_format: str) -> np.ndarray:
+        return self._reformatter.reformat(frame, format=pixel_format, threads=1).to_ndarray()
+
+
+def _tone_mapped(frame: av.VideoFrame) -> np.ndarray:
+    mapped = _tone_mappers.by_transfer[frame.color_trc].reformat(
+        frame, format="rgb24", dst_color_trc=ColorTrc.BT709, dst_color_primaries=ColorPrimaries.BT709, threads=1
+    )
+    return mapped.to_ndarray()

@@ -1,7 +1,6 @@
 """Reading chosen frames from a video file or a folder of frames."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +13,7 @@ from PIL import Image, ImageOps
 from ..common.datasets import FRAME_SUFFIXES
 from ..common.errors import ReelError
 from ..common.records import FOLDER_FPS
+from .frame_names import frame_names
 from .integrity import check_file
 from .picture import Picture, check_frame_size, on_white
 from .sampling import uniform_indices
@@ -23,17 +23,11 @@ T = TypeVar("T")
 FRAME_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 
 
-def _natural(name: str) -> tuple[str, str]:
-    """Sorts 2.jpg before 10.jpg."""
-    return re.sub("[0-9]+", lambda number: number[0].zfill(24), name), name
-
-
 class FrameFolder:
     """A folder's pictures, in the order of the numbers in their names, as a video of three frames a second."""
 
     def __init__(self, path: Path, tick: Callable[[], None]) -> None:
-        names = (name for name in os.listdir(path) if name.lower().endswith(FRAME_SUFFIXES) and name[0] != ".")
-        self._files = [path / name for name in sorted(names, key=_natural) if (path / name).is_file()]
+        self._files = [path / name for name in frame_names(path)]
         if not self._files:
             raise ReelError(f"the folder holds no frames ({', '.join(FRAME_SUFFIXES)})")
         self._tick = tick

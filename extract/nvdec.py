@@ -14,6 +14,8 @@ import av
 import numpy as np
 from av.bitstream import BitStreamFilterContext
 
+from .convert import COLOUR_TAGS
+
 MAX_SESSIONS = 8  # kept for reuse: starting one takes longer than decoding a short video
 MAX_PIXELS = 1920 * 1088  # the GPU's memory is the model's first
 MIN_SIDE = 64
@@ -134,7 +136,7 @@ def _like(model: av.VideoFrame, nv12: np.ndarray) -> av.VideoFrame:
     luma, chroma = np.split(nv12.ravel(), [model.width * model.height])
     planar = np.concatenate([luma, chroma[::2], chroma[1::2]]).reshape(model.height * 3 // 2, model.width)
     frame = av.VideoFrame.from_ndarray(planar, model.format.name)
-    for tag in ("colorspace", "color_range", "color_trc", "color_primaries"):
+    for tag in COLOUR_TAGS:
         setattr(frame, tag, getattr(model, tag))
     return frame
 

@@ -4,39 +4,30 @@ Headers lie, so the packets are counted first. Then only the stretches from a ke
 Where that does not give exactly the frames expected, the video is decoded in order.
 """
 
-import os
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
 import av
 import numpy as np
-from av.stream import Discard, Disposition
+from av.stream import Discard
 
 from ..common.errors import ReelError
 from ..common.limits import MAX_FRAME_PIXELS
-from .convert import Converter
-from .integrity import is_cut_short
+from .clock import NO_TIME, PacketTable, can_jump, frame_period, steady_stamps
+from .container import DECODER_OPTIONS, alpha_decoder, choose_stream, open_container
+from .convert import COLOUR_TAGS, Converter
 from .nvdec import Nvdec, Unsuitable
 from .picture import Picture, check_frame_size
 
-# Playlists and scripts (HLS, DASH, concat) are left out and no protocol is allowed, so content opens nothing else.
-DEMUXERS = (
-    "apng,asf,avi,dv,flv,gif,h264,hevc,ivf,jpeg_pipe,m4v,matroska,mjpeg,mov,mpeg,mpegts,mpegvideo,mxf,nut,obu,ogg,"
-    "png_pipe,rm,webp_pipe,wtv,yuv4mpegpipe"
-)
-DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
-OPEN_OPTIONS = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"} | DECODER_OPTIONS
 # One frame a packet, and nothing carried over a keyframe. A GIF's frames build on each other; VP8 hides packets.
 SKIPPABLE_CODECS = frozenset({"av1", "h264", "hevc", "mjpeg", "mpeg2video", "mpeg4", "prores", "vp9"})
 HELD_BYTES = 32 * 2**20  # a smaller file keeps its packets; a larger one is demuxed a second time
 DAMAGED_SHARE = 0.02  # of packets that may fail to decode, as players pass over them
-DEFAULT_RATE = 25
-NO_TIME = -(2**63)
 
 
 class Recounted(Exception):
@@ -72,7 +63,7 @@ class VideoFile:
         """Yield the frames with the ascending indices `wanted`. May raise `Recounted`, a few times at most."""
         if self._held is None:
             self._open()
-        codec = self._stream.codec_context
+        codec = self._decoder()
         codec.flush_buffers()
         for index, frame in self._skipping(codec, wanted) if self._can_skip else self._in_order(codec, wanted):
             # The container's aspect outranks the codec's, but it describes only the first frame size.
@@ -81,28 +72,29 @@ class VideoFile:
 
     def _open(self) -> None:
         self.close()
-        # Opened by descriptor, so that FFmpeg sees no name: content alone decides the format.
-        file = self._opened.enter_context(open(os.open(self._path, os.O_RDONLY), "rb"))  # noqa: SIM115
-        self._bytes = os.fstat(file.fileno()).st_size
-        try:
-            container = self._opened.enter_context(av.open(file, "r", options=OPEN_OPTIONS, metadata_errors="ignore"))
-        except av.FFmpegError as error:
-            raise ReelError(f"not a video in a supported format, or cut short ({error.strerror})") from error
-        if is_cut_short(file, container.format.name):
-            raise ReelError("the file is cut short, like an unfinished download")
-        streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
-        if not streams:
-            raise ReelError("the file holds no video")
-        self._container = container
-        self._stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
-        for stream in container.streams:
+        self._container = self._opened.enter_context(open_container(self._path))
+        self._stream = choose_stream(self._container, self._path)
+        for stream in self._container.streams:
             stream.discard = Discard.default if stream is self._stream else Discard.all
         codec = self._stream.codec_context
         if codec is None:
             raise ReelError("FFmpeg has no decoder for its codec")
         check_frame_size(codec.width, codec.height)
+        self._configure(codec)
+
+    def _configure(self, codec: av.VideoCodecContext) -> None:
         codec.options = dict(DECODER_OPTIONS)
         codec.thread_count, codec.thread_type = self._threads, av.codec.context.ThreadType.AUTO
+
+    def _decoder(self) -> av.VideoCodecContext:
+        own = self._stream.codec_context
+        if not self._alpha_decoder:
+            return own
+        codec = cast(av.VideoCodecContext, av.CodecContext.create(self._alpha_decoder, "r"))
+        self._configure(codec)
+        for tag in COLOUR_TAGS:
+            setattr(codec, tag, getattr(own, tag))
+        return codec
 
     def _demux(self) -> Iterator[av.Packet]:
         for packet in self._container.demux(self._stream):
@@ -120,25 +112,23 @@ class VideoFile:
         self._size, self._pixel_aspect = (codec.width, codec.height), stream.sample_aspect_ratio
         self._convert = Converter(codec.name)
         self._time_base = float(stream.time_base or 0)
-        self._period = float(1 / (stream.guessed_rate or Fraction(DEFAULT_RATE)))
-        self._held = list(self._demux()) if self._bytes <= HELD_BYTES else None
-        facts = array("q")
-        for packet in self._packets():
-            stamp = packet.pts if packet.pts is not None else packet.dts
-            facts.extend((NO_TIME if stamp is None else stamp, packet.is_keyframe, packet.is_discard))
-            last_duration = packet.duration
-        if not facts:
+        self._period = frame_period(stream)
+        self._alpha_decoder = alpha_decoder(stream)
+        self._held = list(self._demux()) if self._container.size <= HELD_BYTES else None
+        packets = PacketTable.of(self._packets())
+        if not len(packets.stamps):
             raise ReelError("the video has no frames")
-        stamps, is_key, is_hidden = np.array(facts).reshape(-1, 3).T
-        self._stamps, self._keys = stamps, np.flatnonzero(is_key)
+        stamps = steady_stamps(packets, stream, self._path) if can_jump(self._container) else packets.stamps
+        self._stamps, self._keys = stamps, np.flatnonzero(packets.is_key)
         self._first = int(self._keys[0]) if len(self._keys) else 0
-        shown = self._first + np.flatnonzero(is_hidden[self._first :] == 0)
+        shown = self._first + np.flatnonzero(packets.is_hidden[self._first :] == 0)
         self._packet_of = shown[np.argsort(stamps[shown], kind="stable")]
-        self._last_period = (last_duration or 0) * self._time_base
+        self._last_period = int(packets.durations[-1]) * self._time_base
         timed = self._set_times(stamps[self._packet_of])
         self._can_skip = bool(
             timed
             and codec.codec.canonical_name in SKIPPABLE_CODECS
+            and not self._alpha_decoder  # the transparency has keyframes of its own
             and len(self._keys)
             and stamps[self._packet_of[0]] >= stamps[self._first]
             and (np.diff(stamps[self._keys]) > 0).all()
@@ -227,6 +217,8 @@ class VideoFile:
             if number < self._first:
                 continue
             self._tick()
+            if packet is not None and packet.pts is not None:
+                packet.pts = int(self._stamps[number])
             try:
                 frames = codec.decode(packet)
             except av.FFmpegError as error:
