@@ -1,8 +1,13 @@
-"""Finding pretrained weights, in a folder or on the Hugging Face hub, without importing torch."""
+"""Finding a pretrained model's files, in a folder or on the Hugging Face hub, without importing torch.
 
+Only this module talks to the hub, and only for files that are not on the disk. Libraries are given folders.
+"""
+
+import errno
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,39 +22,151 @@ OPENAI_CLIP = {
     "ViT-B-16": "timm/vit_base_patch16_clip_224.openai",
     "ViT-B-32": "timm/vit_base_patch32_clip_224.openai",
 }
+CLIP_CONFIG = "open_clip_config.json"
 CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "config.json")  # either names the tokenizer's class
+TOKENIZER_EXTRAS = (*TOKENIZER_SETTINGS, "special_tokens_map.json", "added_tokens.json")
+VOCABULARIES = (
+    "tokenizer.json",
+    "vocab.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "tokenizer.model",
+)
+REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
-def model_file(source: str, names: Sequence[str]) -> Path:
-    """The first of `names` in the folder or hub repository `source`. A copy already downloaded needs no network."""
-    if os.path.isdir(source):
-        for name in names:
-            if Path(source, name).is_file():
-                return Path(source, name).absolute()
-        raise ReelError(f"the model folder {source} has no {' or '.join(names)}")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+def local_folder(name: str) -> Path | None:
+    """The absolute folder that `name` means, or None where it can be a name on the hub."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return Path(os.path.abspath(path))
+    if os.path.isfile(path):
+        raise ReelError(f"{path} is a file. Give the model's folder, {os.path.dirname(os.path.abspath(path))}.")
+    if not REPOSITORY.fullmatch(name):
+        raise ReelError(f"the model folder {path} does not exist")
+    return None
 
-    try:
-        for name in names:
-            if isinstance(found := try_to_load_from_cache(source, name), str):
-                return Path(found)
-        for name in names:
-            try:
-                return Path(hf_hub_download(source, name))
-            except RemoteEntryNotFoundError:
-                continue
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        raise unavailable(source, error) from error
+
+def model_file(source: str, names: Sequence[str], extras: Sequence[str] = ()) -> Path:
+    """One of `names` in the folder or hub repository `source`. A copy already downloaded needs no network.
+
+    `extras`, which a repository need not have, are fetched first, so that a download cut short never looks whole.
+    """
+    if found := optional_file(source, names, extras):
+        return found
     raise ReelError(f"the model {source} has no {' or '.join(names)}")
 
 
-def unavailable(source: str, error: Exception) -> ReelError:
-    cause = next(iter(str(error).splitlines()), type(error).__name__)
-    return ReelError(
-        f"cannot load the model {source}: {cause}\n"
-        "Check the name and the network, or download it on another machine and give its folder in place of the name."
+def optional_file(source: str, names: Sequence[str], extras: Sequence[str] = ()) -> Path | None:
+    """As `model_file`, but None where the model has none of `names`."""
+    if folder := local_folder(source):
+        return whole_file(folder, names)
+    snapshot = _snapshot(source)
+    if snapshot and (found := whole_file(snapshot, names)):
+        return found
+    try:
+        # The rest of a model comes from the commit of what is here, which keeps it in one folder.
+        return _download(source, snapshot.name if snapshot else None, names, extras)
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
+        raise unavailable(source, error) from error
+
+
+def tokenizer_folder(source: str) -> Path:
+    """The folder with the tokenizer's files. Given one without them, transformers makes an empty tokenizer."""
+    if not (vocabulary := optional_file(source, VOCABULARIES, TOKENIZER_EXTRAS)):
+        raise ReelError(
+            f"the model {source} has no tokenizer files, such as tokenizer.json. "
+            "Save its tokenizer there too, with the tokenizer's own `save_pretrained`."
+        )
+    model_file(source, TOKENIZER_SETTINGS, TOKENIZER_EXTRAS)
+    return vocabulary.parent
+
+
+def whole_file(folder: Path, names: Sequence[str]) -> Path | None:
+    """The first of `names` that is in `folder`, along with the files that it needs."""
+    for name in names:
+        file = folder / name
+        if os.path.isfile(file) and all(os.path.isfile(folder / other) for other in _companions(file)):
+            return file
+    return None
+
+
+def _companions(file: Path) -> list[str]:
+    if file.name.endswith(".index.json"):
+        return sorted(set(read_json(file).get("weight_map", {}).values()))
+    return ["merges.txt"] if file.name == "vocab.json" else []
+
+
+def _snapshot(repository: str) -> Path | None:
+    """The folder in the hub's cache that holds whatever has been downloaded of `repository`."""
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    try:
+        return cache / "snapshots" / (cache / "refs" / "main").read_text()
+    except OSError:
+        return None
+
+
+def _download(repository: str, commit: str | None, names: Sequence[str], extras: Sequence[str]) -> Path | None:
+    from huggingface_hub import (
+        _CACHED_NO_EXIST,
+        constants,
+        get_hf_file_metadata,
+        hf_hub_download,
+        hf_hub_url,
+        try_to_load_from_cache,
     )
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if all(try_to_load_from_cache(repository, name) is _CACHED_NO_EXIST for name in names):
+        return None
+    # One short try, which fails with the cause. Without a network, a download keeps retrying for minutes.
+    with suppress(RemoteEntryNotFoundError):
+        get_hf_file_metadata(hf_hub_url(repository, names[0], revision=commit), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    for name in extras:
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(repository, name, revision=commit)
+    for name in names:
+        with suppress(RemoteEntryNotFoundError):
+            file = Path(hf_hub_download(repository, name, revision=commit))
+            for other in _companions(file):
+                hf_hub_download(repository, other, revision=commit)
+            return file
+    return None
+
+
+def unavailable(source: str, error: Exception) -> ReelError:
+    """Why the hub did not give a model, and the remedy."""
+    from huggingface_hub import constants
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+
+    status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+    if isinstance(error, GatedRepoError):
+        cause = "it is gated"
+        remedy = f"Ask for access at {constants.ENDPOINT}/{source}, and then run `hf auth login`."
+    elif status == 401 and "Invalid credentials" in str(error):
+        cause = "the hub does not accept your token"
+        remedy = "Run `hf auth login`, or mend $HF_TOKEN."
+    elif status in (401, 404):  # the hub does not tell a stranger whether a private model exists
+        cause = "there is no folder of that name, and the hub has no such model"
+        remedy = "Check the spelling. For a private model, run `hf auth login`."
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        cause = f"{constants.HF_HUB_CACHE}: {error.strerror}"
+        remedy = "Set $HF_HOME to a folder that you can write to, on a disk with room."
+    else:
+        cause = first_line(error)
+        remedy = (
+            "Check the name and the network, "
+            "or download it on another machine and give its folder in place of the name."
+        )
+    return ReelError(f"cannot load the model {source}: {cause}\n{remedy}")
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def weights_hash(path: Path) -> str:
@@ -65,37 +182,46 @@ class ClipFiles:
     """Architecture, preprocessing and weights of one open_clip model."""
 
     origin: str  # the name or absolute folder that finds it again
-    config: dict[str, Any]  # "model_cfg" and "preprocess_cfg"
+    source: str  # its folder or repository
+    config: dict[str, Any]  # "model_cfg" and "preprocess_cfg", as a spec records them
+    architecture: dict[str, Any]  # the "model_cfg" that open_clip builds; a tag's may have another text tower
     weights: Path
     sha256: str
 
 
 def find_clip(name: str, expected_sha256: str | None = None) -> ClipFiles:
     """Resolve one of OpenAI's models by name, open_clip's `ARCHITECTURE/TAG`, `hf-hub:REPOSITORY` or a folder."""
-    if os.path.isdir(name) and name not in OPENAI_CLIP:
-        name = source = os.path.abspath(name)
-    elif name.startswith("hf-hub:"):
+    if name.startswith("hf-hub:"):
         source = name.removeprefix("hf-hub:")
+    elif openai := OPENAI_CLIP.get(re.sub(r"^(ViT-\w)/", r"\1-", name)):
+        source = openai
+    elif folder := local_folder(name):
+        name = source = str(folder)
     else:
-        source = OPENAI_CLIP.get(re.sub(r"^(ViT-\w)/", r"\1-", name)) or _open_clip_repository(name)
-    config = read_json(model_file(source, ["open_clip_config.json"]))
-    weights = model_file(source, CLIP_WEIGHTS)
-    files = ClipFiles(name, config, weights, weights_hash(weights))
+        source = None
+
+    if source is None:
+        from .clip_tags import find_tag  # imports torch
+
+        tag = find_tag(name, OPENAI_CLIP)
+        architecture = _image_text_architecture(tag.config, name)
+        source, weight_names = tag.repository, (*CLIP_WEIGHTS, *tag.weight_names)
+        published = optional_file(source, [CLIP_CONFIG])
+        config = tag.config_to_record(read_json(published) if published else None)
+    else:
+        config, weight_names = read_json(model_file(source, [CLIP_CONFIG])), CLIP_WEIGHTS
+        architecture = _image_text_architecture(config, name)
+
+    weights = model_file(source, weight_names)
+    files = ClipFiles(name, source, config, architecture, weights, weights_hash(weights))
     if expected_sha256 not in (None, files.sha256):
         raise ReelError(f"{weights} is not the CLIP model that made these features: its SHA-256 differs")
     return files
 
 
-def _open_clip_repository(name: str) -> str:
-    import open_clip
-
-    architecture, _, tag = name.partition("/")
-    tags = open_clip.list_pretrained_tags_by_model(architecture)
-    tag = tag or ("openai" if "openai" in tags else "")
-    if repository := open_clip.get_pretrained_cfg(architecture, tag).get("hf_hub"):
-        return "/".join(repository.split("/")[:2])
-    choices = ", ".join(f"{architecture}/{tag}" for tag in tags) or ", ".join(OPENAI_CLIP)
-    raise ReelError(
-        f"unknown CLIP model {name!r}. Give one of {choices}; any ARCHITECTURE/TAG of open_clip; "
-        "hf-hub:REPOSITORY; or a folder with open_clip_config.json and the weights."
-    )
+def _image_text_architecture(config: Any, name: str) -> dict[str, Any]:
+    match config:
+        case {"model_cfg": {"embed_dim": int(), "vision_cfg": dict()} as architecture}:
+            if "genlip_cfg" not in architecture:  # which only writes captions
+                return architecture
+    raise ReelError(f"the configuration of {name} does not describe an open_clip model that embeds images and text")

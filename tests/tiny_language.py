@@ -4,7 +4,7 @@ import json
 
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import GPT2Config, GPT2Model, GPT2Tokenizer, RobertaConfig, RobertaModel, RobertaTokenizer
+from transformers import AutoConfig, AutoModel, GPT2Config, GPT2Model, GPT2Tokenizer, RobertaTokenizer
 
 WORDS = (
     "what who which where is the a it he she say says said colour color shape first last at start end of shown "
@@ -27,11 +27,11 @@ def _save(folder, tokenizer, build):
     return folder
 
 
-def make_roberta(folder, width=32, **changes):
+def make_roberta(folder, width=32, model_type="roberta", **changes):
     tokenizer = _tokenizer(RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
     sizes = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": width}
-    config = RobertaConfig(**{"vocab_size": len(tokenizer), "max_position_embeddings": 66, **sizes, **changes})
-    return _save(folder, tokenizer, lambda: RobertaModel(config))
+    settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 66, **sizes, **changes}
+    return _save(folder, tokenizer, lambda: AutoModel.from_config(AutoConfig.for_model(model_type, **settings)))
 
 
 def make_gpt2(folder, **changes):

@@ -94,8 +94,7 @@ class GeneratorHead(Head):
 
     @classmethod
     def create(cls, config: Any, questions: Sequence[Question], videos: Videos, device: torch.device) -> Self:
-        # The same activation as GPT-2's own "gelu_new", in one kernel.
-        language = load_pretrained(config.language_model, "gpt2", activation_function="gelu_pytorch_tanh")
+        language = load_pretrained(config.language_model, "gpt2")
         config = replace(
             config,
             max_positions=min(config.max_positions, language[0].config.n_positions),
