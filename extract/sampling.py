@@ -12,6 +12,8 @@ from .picture import Picture
 
 CHUNK_IMAGES = 48  # a long video reaches its backbone in pieces of about this size
 MAX_SECONDS = 48 * 3600  # for I3D, whose rows follow the timestamps: one wrong stamp could ask for billions
+# A pause costs no decoding, but its rows fill memory like any others, and running out of that would end the whole run.
+PAUSE_SECONDS, MAX_PAUSED_SECONDS = 60, 6 * 3600
 TIME_SLACK = 1e-3  # containers round timestamps to milliseconds
 
 
@@ -116,13 +118,24 @@ class Windows(Sampler):
 
     def choose(self, video: Timeline) -> None:
         rate, window, stride = self.settings["rate"], self.settings["window"], self.settings["stride"]
-        if video.duration > MAX_SECONDS:
-            raise ReelError(f"it lasts {video.duration / 3600:,.0f} hours; the limit for i3d is {MAX_SECONDS // 3600}")
+        self._check_length(video)
         moments = np.arange(max(np.ceil((video.duration - TIME_SLACK) * rate), 1)) / rate
         frames = shown_at(video.times, moments)
         centres = np.arange(0, len(frames), stride)
         self.rows = frames[np.clip(centres[:, None] + np.arange(window) - window // 2, 0, len(frames) - 1)]
         self.sources, self.times = frames[centres], moments[centres]
+
+    @staticmethod
+    def _check_length(video: Timeline) -> None:
+        if video.duration > MAX_SECONDS:
+            raise ReelError(f"it lasts {video.duration / 3600:,.0f} hours; the limit for i3d is {MAX_SECONDS // 3600}")
+        on_screen = np.diff(video.times, append=video.duration)
+        paused = np.maximum(on_screen - PAUSE_SECONDS, 0).sum()
+        if paused > MAX_PAUSED_SECONDS:
+            raise ReelError(
+                f"its timestamps leave {paused / 3600:.1f} hours without a new frame; "
+                f"the limit for i3d is {MAX_PAUSED_SECONDS // 3600}"
+            )
 
     def crop(self, picture: Picture) -> np.ndarray:
         return picture.centre(self.settings["short_side"], self.settings["size"], self.settings["interpolation"])

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import cast
 
@@ -52,6 +52,8 @@ class VideoFile:
         self._counted = False
         try:
             self._scan()
+            if self._alpha_decoder:
+                self._orient_by_own_decoder()
         except BaseException:
             self.close()
             raise
@@ -61,8 +63,7 @@ class VideoFile:
 
     def pictures(self, wanted: Sequence[int]) -> Iterator[tuple[int, Picture]]:
         """Yield the frames with the ascending indices `wanted`. May raise `Recounted`, a few times at most."""
-        if self._held is None:
-            self._open()
+        self._rewind()
         codec = self._decoder()
         codec.flush_buffers()
         for index, frame in self._skipping(codec, wanted) if self._can_skip else self._in_order(codec, wanted):
@@ -96,6 +97,17 @@ class VideoFile:
             setattr(codec, tag, getattr(own, tag))
         return codec
 
+    def _orient_by_own_decoder(self) -> None:
+        """The container's display matrix reaches only the frames of the stream's own decoder."""
+        self._rewind()
+        codec, first = self._stream.codec_context, next(islice(self._packets(), self._first, None))
+        for frame in codec.decode(first) + codec.decode(None):
+            self._convert.orient_like(frame)
+
+    def _rewind(self) -> None:
+        if self._held is None:
+            self._open()
+
     def _demux(self) -> Iterator[av.Packet]:
         for packet in self._container.demux(self._stream):
             self._tick()
@@ -118,7 +130,9 @@ class VideoFile:
         packets = PacketTable.of(self._packets())
         if not len(packets.stamps):
             raise ReelError("the video has no frames")
-        stamps = steady_stamps(packets, stream, self._path) if can_jump(self._container) else packets.stamps
+        stamps = steady_stamps(packets, stream, self._path, self._tick) if can_jump(self._container) else packets.stamps
+        if not np.array_equal(stamps, packets.stamps):  # a jump misleads FFmpeg's guess of the rate
+            self._period = packets.usual_step() * self._time_base or self._period
         self._stamps, self._keys = stamps, np.flatnonzero(packets.is_key)
         self._first = int(self._keys[0]) if len(self._keys) else 0
         shown = self._first + np.flatnonzero(packets.is_hidden[self._first :] == 0)
@@ -218,7 +232,7 @@ class VideoFile:
                 continue
             self._tick()
             if packet is not None and packet.pts is not None:
-                packet.pts = int(self._stamps[number])
+                packet.pts = int(self._stamps[number])  # with the clock's jumps closed
             try:
                 frames = codec.decode(packet)
             except av.FFmpegError as error:

@@ -46,7 +46,7 @@ def write_video(
     frames: Iterable[np.ndarray],
     codec: str = "libx264",
     *,
-    rate: int = 25,
+    rate: int | Fraction = 25,
     stamps: Iterable[int] | None = None,
     pixel_format: str = "yuv420p",
     options: dict[str, str] | None = None,
@@ -55,7 +55,7 @@ def write_video(
     matrix: tuple[int, int, int, int] | None = None,
     **codec_fields: object,
 ) -> Path:
-    """Encode RGB frames. `stamps` count in 1 / `rate` seconds; `matrix` is (a, b, c, d) of the display matrix."""
+    """Encode RGB(A) frames. `stamps` count in 1 / `rate` seconds; `matrix` is (a, b, c, d) of the display matrix."""
     frames = list(frames)
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file, av.open(file, "w", muxer, options=muxer_options) as container:
@@ -68,7 +68,9 @@ def write_video(
             a, b, c, d = (value << 16 for value in matrix)
             stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])
         for stamp, pixels in zip(range(len(frames)) if stamps is None else stamps, frames, strict=True):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(pixels), "rgba" if pixels.shape[2] == 4 else "rgb24"
+            )
             space = {1: "itu709", 9: "bt2020"}.get(codec_fields.get("colorspace"))
             frame = frame.reformat(
                 format=pixel_format, dst_colorspace=space, dst_color_range=codec_fields.get("color_range")
