@@ -33,8 +33,11 @@ QUEUED_PER_WORKER = 48  # messages; a short video is three, and about 2.4 MB
 QUIET_SECONDS = 0.2
 NO_GPU = 255
 # Loads this very copy of the package, whether it is installed or a checkout under any name.
+# Slurm signals every process of a job, and it is for the parent to end them in order.
 LAUNCH = """
-import importlib.util, sys
+import importlib.util, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
 spec = importlib.util.spec_from_file_location("{package}", sys.argv[1])
 sys.modules["{package}"] = importlib.util.module_from_spec(spec)
 from {package}.extract.worker import main
@@ -71,6 +74,8 @@ class Forker:
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(START_SECONDS)
+        self._forking = threading.Lock()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", LAUNCH, str(Path(__file__).resolve().parents[1] / "__init__.py")],
@@ -83,8 +88,12 @@ class Forker:
     def fork(self, gpu: int) -> socket.socket:
         """The socket to a new decoder."""
         ours, theirs = socket.socketpair()
-        with theirs, suppress(OSError):  # reading from `ours` will show it
-            socket.send_fds(self._socket, [bytes([gpu])], [theirs.fileno()])
+        with theirs, self._forking:
+            try:
+                socket.send_fds(self._socket, [bytes([gpu])], [theirs.fileno()])
+                self._socket.recv(1)  # the receipt: macOS may lose a descriptor that is closed in transit (bpo-14669)
+            except OSError:
+                ours.shutdown(socket.SHUT_RD)  # reading from it will show the failure
         return ours
 
     def kill(self, pid: int) -> None:
@@ -160,7 +169,7 @@ class Decoders:
     def add_nvdec(self, gpu: int, count: int) -> None:
         """Add `count` decoders that use a GPU's video engines."""
         for _ in range(count):
-            self._in_background(partial(self._feed_nvdec, Decoder(self._forker, self._time_limit, 1, gpu)))
+            self._in_background(partial(self._feed_nvdec, gpu))
 
     def messages(self) -> Iterator[tuple[Job, Message] | None]:
         """Each job's messages in order, mixed with those of other jobs, and None whenever all is quiet."""
@@ -221,8 +230,8 @@ class Decoders:
                 self._put((job, str(cause)))
             job = None
 
-    def _feed_nvdec(self, decoder: Decoder) -> None:
-        with closing(decoder):
+    def _feed_nvdec(self, gpu: int) -> None:
+        with closing(Decoder(self._forker, self._time_limit, 1, gpu)) as decoder:
             while not (self._closed or self._exhausted):
                 if self._queue.qsize() > self._queue.maxsize // 4:
                     time.sleep(QUIET_SECONDS / 4)  # the model is the slower stage, and NVDEC would take time from it

@@ -19,6 +19,7 @@ from .sampling import SAMPLERS
 from .video import Means
 
 BEAT_SECONDS = 0.2
+RECEIPT = b"."  # for a descriptor, which the parent keeps open until then
 NICENESS = 3  # whatever feeds the GPU must never wait for a core
 
 
@@ -81,6 +82,7 @@ def main() -> None:
     with suppress(OSError):
         while (request := socket.recv_fds(control, 1, 1))[0]:
             (gpu,), (descriptor,), *_ = request
+            control.send(RECEIPT)
             children.append(os.fork())
             if not children[-1]:
                 try:
