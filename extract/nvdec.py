@@ -14,6 +14,7 @@ import av
 import numpy as np
 from av.bitstream import BitStreamFilterContext
 
+from ..common.progress import note
 from .convert import COLOUR_TAGS
 
 MAX_SESSIONS = 8  # kept for reuse: starting one takes longer than decoding a short video
@@ -49,12 +50,18 @@ class Nvdec:
     @cached_property
     def _context(self) -> dict[str, int | None]:
         """Made here, since the library's own context would spin on a core while it waits."""
-        driver, context, stream = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
-        driver.cuInit(0)
-        driver.cuDevicePrimaryCtxSetFlags_v2(self._gpu, BLOCKING_SYNC)
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), self._gpu)
-        driver.cuCtxSetCurrent(context)
-        driver.cuStreamCreate(ctypes.byref(stream), NON_BLOCKING)
+        device, context, stream = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_void_p()
+        try:
+            _call_driver("cuInit", 0)
+            _call_driver("cuDeviceGet", ctypes.byref(device), self._gpu)
+            _call_driver("cuDevicePrimaryCtxSetFlags_v2", device, BLOCKING_SYNC)
+            _call_driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+            _call_driver("cuCtxSetCurrent", context)
+            _call_driver("cuStreamCreate", ctypes.byref(stream), NON_BLOCKING)
+        except OSError as error:
+            self._failures = MAX_FAILURES
+            note(f"NVDEC cannot start on GPU {self._gpu} ({error}); decoding on the CPU.")
+            raise
         return {"cudacontext": context.value, "cudastream": stream.value}
 
     def frames(
@@ -109,6 +116,11 @@ class Nvdec:
                     found += 1
         if found < len(places):
             raise Unsuitable
+
+
+def _call_driver(function: str, *arguments: object) -> None:
+    if code := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
+        raise OSError(f"{function} gave CUDA error {code}")
 
 
 def _bitstream(

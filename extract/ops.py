@@ -16,6 +16,8 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 NORM_EPS = 1e-5
 
+_failed_kernels: set[tuple[str, torch.device]] = set()
+
 
 def read_weights(path: Path, device: torch.device, prefix: str = "") -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, in fp32."""
@@ -36,13 +38,32 @@ def _kernels(device: torch.device) -> ModuleType | None:
 
         kernels.triton.runtime.driver.active.get_current_device()  # builds Triton's own C extension
     except Exception as error:  # Triton or the C compiler that it needs is missing, each with errors of its own
-        note(f"Triton cannot run here ({next(iter(str(error).splitlines()), '')}); using PyTorch's slower kernels.")
+        note(f"Triton cannot run here ({_cause(error)}); using PyTorch's slower kernels.")
         return None
     return kernels
 
 
-def _fused(x: Tensor) -> ModuleType | None:
-    return None if x.dtype == torch.float32 else _kernels(x.device)
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+
+
+def _fused(name: str, x: Tensor, *arguments: object) -> Tensor | None:
+    """The result of the kernel `name`, or None where it is PyTorch's turn."""
+    kernels = None if x.dtype == torch.float32 else _kernels(x.device)
+    if kernels is None or (name, x.device) in _failed_kernels:
+        return None
+    try:
+        return getattr(kernels, name)(x, *arguments)
+    except torch.OutOfMemoryError:
+        raise  # a smaller batch will fit
+    except Exception as error:  # Triton compiles at each new shape's first call, and has written nothing if that fails
+        _failed_kernels.add((name, x.device))
+        note(f"Triton's {name} kernel cannot run on {x.device} ({_cause(error)}); using PyTorch's slower one.")
+        return None
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,16 +84,17 @@ class Normalise:
 
 def norm(x: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
     """LayerNorm without its affine part, of x [rows, width] + offset [width]."""
-    if kernels := _fused(x):
-        return kernels.norm(x, offset, dtype, NORM_EPS)
+    if (out := _fused("norm", x, offset, dtype, NORM_EPS)) is not None:
+        return out
     return _cast(F.layer_norm(x + offset.to(x.dtype), x.shape[-1:], eps=NORM_EPS), dtype)
 
 
 def attention(qkv: Tensor, first_only: bool = False) -> Tensor:
     """[images, tokens, 3, heads, channels] -> [images * tokens, heads * channels], or only the first token's rows."""
     _, tokens, _, heads, channels = qkv.shape
-    if (kernels := _fused(qkv)) and not first_only and channels == 64 and tokens % 64 == 1:
-        return kernels.attention(qkv).flatten(0, 1)
+    fits_kernel = not first_only and channels == 64 and tokens % 64 == 1
+    if fits_kernel and (out := _fused("attention", qkv)) is not None:
+        return out.flatten(0, 1)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     if first_only:  # written out, since cuDNN would take longer to plan this than it takes to run a thousand times
         mixed = (q[:, :, :1] @ k.mT).mul(channels**-0.5).softmax(-1) @ v
@@ -90,8 +112,7 @@ class Linear:
         self._scales = torch.tensor([1.0], device=weight.device), torch.tensor([self._scale], device=weight.device)
         self._weight = _cast(weight / self._scale if fp8 else weight, self.dtype).contiguous()
         self._bias = None if bias is None else bias.to(dtype)
-        hopper = weight.is_cuda and torch.cuda.get_device_capability(weight.device) == (9, 0)
-        self._kernels = _fused(self._weight) if hopper and not any(side % 256 for side in weight.shape) else None
+        self._fits_kernel = _is_hopper(weight.device) and not any(side % 256 for side in weight.shape)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.dtype != FP8:
@@ -100,18 +121,17 @@ class Linear:
 
     def activated(self, x: Tensor, silu: bool, dtype: torch.dtype) -> Tensor:
         """SiLU or GELU of the result, in `dtype`."""
-        if silu and self._kernels:
+        if silu and self._fits_kernel:
             out = x.new_empty((len(x), len(self._weight)), dtype=dtype)
-            return self._kernels.linear(x, self._weight, self._scale, out, self._bias)
+            if _fused("linear", x, self._weight, self._scale, out, self._bias) is not None:
+                return out
         return _cast(F.silu(self(x), inplace=True) if silu else F.gelu(self(x)), dtype)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         """Add the result to `residual` in place. For a layer without a bias."""
         if residual.dtype == self.dtype:
             residual.addmm_(x, self._weight.T)
-        elif self._kernels:
-            self._kernels.linear(x, self._weight, self._scale, residual)
-        else:
+        elif not self._fits_kernel or _fused("linear", x, self._weight, self._scale, residual) is None:
             residual.add_(self(x))
 
 
@@ -150,7 +170,7 @@ class Conv:
 
 def max_pool(x: Tensor, kernel: tuple[int, int], stride: tuple[int, int]) -> Tensor:
     """TensorFlow's SAME max-pool, by (time, space), of a non-negative [B, C, T, H, W] that the strides divide."""
-    if kernels := _fused(x):
-        return kernels.max_pool(x, kernel, stride)
+    if (out := _fused("max_pool", x, kernel, stride)) is not None:
+        return out
     sizes, steps = (*kernel, kernel[1]), (*stride, stride[1])
     return F.max_pool3d(x, sizes, steps, [(k - s) // 2 for k, s in zip(sizes, steps, strict=True)], ceil_mode=True)

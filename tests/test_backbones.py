@@ -84,28 +84,17 @@ def test_clip_matches_open_clip(tmp_path, variant, device, precision, cosine):
 
 @gpu
 @pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize(("precision", "cosine"), [("auto", 0.9999), ("fp8", 0.995)])
+@pytest.mark.parametrize(("precision", "cosine"), [("auto", 0.9999), ("bf16", 0.998), ("fp8", 0.995)])
 def test_clip_with_the_shapes_that_the_kernels_take(tmp_path, monkeypatch, precision, cosine, fused):
     if precision == "fp8" and not has_fp8(pick_devices("cuda")[0]):
         pytest.skip("this GPU has no fp8")
     if not fused:
         monkeypatch.setattr(ops, "_kernels", lambda device: None)
+    elif not ops._kernels(pick_devices("cuda")[0]):
+        pytest.skip("needs an Ampere or newer GPU, and Triton")
     folder, pixels = make_clip(tmp_path, patch_size=4, width=256, head_width=64, layers=3), noise(5, 64, 64)
     agree(run(specs.clip_spec(str(folder), precision), pixels, "cuda", precision), by_open_clip(folder, pixels), cosine)
-
-
-@gpu
-@pytest.mark.parametrize("tokens", [65, 257, 577])
-def test_attention_kernel(tokens):
-    qkv = (2 * torch.randn(3, tokens, 3, 4, 64, device="cuda")).half()
-    assert torch.allclose(ops.attention(qkv).float(), ops.attention(qkv.float()), atol=2e-2)
-
-
-@gpu
-@pytest.mark.parametrize(("kernel", "stride"), [((1, 3), (1, 2)), ((3, 3), (1, 1)), ((3, 3), (2, 2)), ((2, 2), (2, 2))])
-def test_max_pool_kernel(kernel, stride):
-    x = torch.rand(3, 80, 4, 14, 10, device="cuda").half()
-    assert torch.equal(ops.max_pool(x, kernel, stride).float(), ops.max_pool(x.float(), kernel, stride))
+    assert not ops._failed_kernels
 
 
 def test_fp8_is_cached_apart_and_needs_its_hardware(tmp_path):

@@ -471,3 +471,25 @@ def test_wrong_frames_from_nvdec_are_not_used(formats):
 
     nvdec, path = stand_in(Dimmed), formats["b-frames.mp4"]
     assert np.array_equal(read(path, [5, 30], Means(nvdec=nvdec)), read(path, [5, 30])) and not nvdec.decoded
+
+
+DRIVER_CALLS = [
+    "cuInit",
+    "cuDeviceGet",
+    "cuDevicePrimaryCtxSetFlags_v2",
+    "cuDevicePrimaryCtxRetain",
+    "cuCtxSetCurrent",
+    "cuStreamCreate",
+]
+
+
+@pytest.mark.parametrize("failing", [*DRIVER_CALLS, None])
+def test_an_error_from_the_cuda_driver_leaves_decoding_to_the_cpu(formats, monkeypatch, capsys, failing):
+    driver = SimpleNamespace(**{name: lambda *_, name=name: 2 * (name == failing) for name in DRIVER_CALLS})
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
+    nvdec, path = stand_in(SoftwareSession), formats["b-frames.mp4"]
+    del nvdec._context
+    for _ in range(2):
+        assert np.array_equal(read(path, [5, 30], Means(nvdec=nvdec)), read(path, [5, 30]))
+    assert nvdec.decoded == (0 if failing else 2)
+    assert capsys.readouterr().err.count(f"{failing} gave CUDA error 2") == bool(failing)
