@@ -52,7 +52,7 @@ def frame_period(stream: av.VideoStream) -> float:
 
 
 def can_jump(container: InputContainer) -> bool:
-    return bool(container.format.flags & Flags.ts_discont.value)
+    return bool(container.format.flags & Flags.ts_discont.value)  # type: ignore[operator]  # the stub is wrong
 
 
 def steady_stamps(

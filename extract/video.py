@@ -126,7 +126,7 @@ class VideoFile:
         self._time_base = float(stream.time_base or 0)
         self._period = frame_period(stream)
         self._alpha_decoder = alpha_decoder(stream)
-        self._held = list(self._demux()) if self._container.size <= HELD_BYTES else None
+        self._held = list(self._demux()) if self._path.stat().st_size <= HELD_BYTES else None
         packets = PacketTable.of(self._packets())
         if not len(packets.stamps):
             raise ReelError("the video has no frames")
