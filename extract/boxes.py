@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.errors import ReelError
 from .ops import Conv, Normalise, fold_batch_norm, read_weights
 
 BN_EPS = 1e-5
@@ -24,13 +25,22 @@ def load_boxes(
         return lambda pixels: resnet(normalise(pixels).permute(0, 3, 1, 2))
     import timm
 
-    model: Any = timm.create_model(settings["architecture"], **settings["arguments"] | {"num_classes": 0})
+    model: Any = timm.create_model(
+        settings["architecture"],
+        pretrained_cfg_overlay={"input_size": (3, settings["size"], settings["size"])},  # some are built for one size
+        **settings["arguments"] | {"num_classes": 0},
+    )
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
     model.to(device, memory_format=torch.channels_last).eval()
 
     def encode(pixels: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return model(normalise(pixels).permute(0, 3, 1, 2))
+            features = model(normalise(pixels).permute(0, 3, 1, 2))
+        if features.ndim != 2:
+            raise ReelError(
+                f"{settings['architecture']} does not pool an image into one vector: give another --box-model"
+            )
+        return features
 
     return encode
 

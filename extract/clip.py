@@ -25,19 +25,18 @@ def load_clip(
     vision = config["vision_cfg"]
     if vision.keys() <= PLAIN_VIT and isinstance(vision.get("layers", 12), int):
         tower = VisionTransformer(read_weights(path, device, "visual."), config, dtype, fp8)
-        return lambda pixels: tower(normalise(pixels))
+        # For another image size than that of the weights, open_clip resamples the positions.
+        if len(tower.positions) == (settings["size"] // tower.patch) ** 2 + 1:
+            return lambda pixels: tower(normalise(pixels))
     if fp8:
         raise ReelError("--precision fp8 needs a CLIP model whose image tower is a plain ViT, as OpenAI's are")
-    import open_clip
+    from ..common.clip_towers import image_model  # open_clip takes seconds to import
 
-    visual = open_clip.model._build_vision_tower(config["embed_dim"], vision, config.get("quick_gelu", False))
-    visual.load_state_dict(read_weights(path, torch.device("cpu"), "visual."))
-    visual.to(device).eval()
+    model = image_model(config, path).to(device)
 
     def encode(pixels: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            encoded = visual(normalise(pixels).permute(0, 3, 1, 2))
-        return encoded[0] if isinstance(encoded, tuple) else encoded
+            return model.encode_image(normalise(pixels).permute(0, 3, 1, 2), normalize=False)
 
     return encode
 

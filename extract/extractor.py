@@ -3,16 +3,18 @@
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..cache import FeatureSpec, Rows
 from ..common.errors import ReelError
+from ..common.hub import find_clip
 from ..common.ranks import Rank
 from ..common.records import Person
 from .decoders import TIME_LIMIT, Decoders, Job
 from .machine import this_machine
-from .specs import REVISION, clip_spec, find_weights
+from .specs import REVISION, clip_spec_of, find_weights
 
 MAX_THREADS = 8
 
@@ -31,6 +33,8 @@ class Extractor:
         time_limit: float = TIME_LIMIT,
     ) -> None:
         self._weights = dict(weights or {})
+        if unused := sorted(self._weights.keys() - {spec.kind for spec in specs}):
+            raise ReelError(f"weights were given for {', '.join(unused)} features, and none are to be extracted")
         self._specs = [self._reproducible(spec) for spec in specs]
         self._device, self._time_limit = device, time_limit
         self._backbones: dict[str, Any] = {}
@@ -47,10 +51,8 @@ class Extractor:
                 f"{spec} was imported, so reelqa cannot compute such features for a new video. "
                 "Ask about a cached video by its id, or import CLIP features with --clip-model and train again."
             )
-        ours = clip_spec(self._weights.get("clip") or spec.origin)
-        if ours.settings["weights"] != spec.settings["weights"]:
-            raise ReelError(f"{ours.origin} is not the CLIP model that made {spec}: its SHA-256 differs")
-        return ours
+        files = find_clip(str(self._weights.get("clip") or spec.origin), spec.settings["weights"])
+        return clip_spec_of(replace(files, config=spec.settings.get("config", files.config)))
 
     def rows(self, path: Path | str, people: Sequence[Person] = ()) -> dict[str, Rows]:
         """The rows of each kind for a video file or frame folder, as the cache would hold them."""

@@ -1,15 +1,19 @@
-"""The spec of each kind of feature, and finding the weights that a spec names. Nothing here imports torch."""
+"""The spec of each kind of feature, and finding the weights that a spec names. The usual models need no torch here."""
 
 import hashlib
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+from safetensors import SafetensorError, safe_open
 
 from ..cache import FeatureSpec
 from ..common.errors import ReelError
 from ..common.files import read_json, write_bytes
-from ..common.hub import find_clip, model_file, weights_hash
+from ..common.hub import ClipFiles, find_clip, first_line, local_folder, model_file, weights_hash
 from ..common.progress import note
 from ..common.records import FOLDER_FPS
 
@@ -30,21 +34,20 @@ def _spec(kind: str, dim: int, origin: str, precision: str = "auto", **settings:
 
 
 def clip_spec(name: str, precision: str = "auto") -> FeatureSpec:
-    files = find_clip(name)
-    try:
-        model, preprocess = files.config["model_cfg"], files.config.get("preprocess_cfg", {})
-        dim, size = model["embed_dim"], model["vision_cfg"].get("image_size", 224)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ReelError(f"the open_clip_config.json of {name} does not describe an image model ({error})") from error
+    return clip_spec_of(find_clip(name), precision)
+
+
+def clip_spec_of(files: ClipFiles, precision: str = "auto") -> FeatureSpec:
+    model, preprocess = files.config["model_cfg"], files.config.get("preprocess_cfg", {})
     return _spec(
         "clip",
-        dim,
+        model["embed_dim"],
         files.origin,
         precision,
         config=files.config,
         weights=files.sha256,
         frames=CLIP_FRAMES,
-        size=_square(size, name),
+        size=_square(model["vision_cfg"].get("image_size", 224), files.origin),
         fit=preprocess.get("resize_mode", "shortest"),
         interpolation="bilinear" if preprocess.get("interpolation") == "bilinear" else "bicubic",
     )
@@ -53,7 +56,7 @@ def clip_spec(name: str, precision: str = "auto") -> FeatureSpec:
 def i3d_spec(weights: Path | str | None = None, stride: int = 1) -> FeatureSpec:
     if stride < 1:
         raise ReelError(f"the I3D stride must be at least 1, not {stride}")
-    origin = os.path.abspath(weights) if weights else I3D_NAME
+    origin = os.path.abspath(os.path.expanduser(weights)) if weights else I3D_NAME
     return _spec(
         "i3d",
         1024,
@@ -69,17 +72,18 @@ def i3d_spec(weights: Path | str | None = None, stride: int = 1) -> FeatureSpec:
 
 
 def boxes_spec(name: str) -> FeatureSpec:
-    origin = os.path.abspath(name) if os.path.isdir(name) else name
+    origin = name if name.startswith("hf-hub:") else str(local_folder(name) or name)
     config = read_json(_timm_file(origin, ("config.json",)))
     try:
         preprocess = config["pretrained_cfg"]
+        weights = _timm_file(origin, TIMM_WEIGHTS)
         return _spec(
             "boxes",
-            config["num_features"],
+            _pooled_width(config, weights),
             origin,
             architecture=config["architecture"],
             arguments=config.get("model_args", {}),
-            weights=weights_hash(_timm_file(origin, TIMM_WEIGHTS)),
+            weights=weights_hash(weights),
             size=_square(preprocess["input_size"][1:], name),
             interpolation="bilinear" if preprocess["interpolation"] == "bilinear" else "bicubic",
             mean=preprocess["mean"],
@@ -87,6 +91,36 @@ def boxes_spec(name: str) -> FeatureSpec:
         )
     except (KeyError, TypeError) as error:
         raise ReelError(f"the config.json of {name} does not describe a timm model ({error})") from error
+
+
+def _pooled_width(config: Mapping[str, Any], weights: Path) -> int:
+    """The width of a timm model's output without its classifier.
+
+    That is `num_features`, unless the head has a hidden layer, as MobileNetV3's does. Only where it may is timm asked,
+    since importing it takes seconds.
+    """
+    architecture, width = config["architecture"], config["num_features"]
+    classifier = config["pretrained_cfg"].get("classifier")
+    if re.fullmatch(r"resnet\d+[a-z]?", architecture) or _input_width(weights, classifier) == width:
+        return width
+    import timm
+    import torch
+
+    try:
+        with torch.device("meta"):
+            model: Any = timm.create_model(architecture, **config.get("model_args", {}) | {"num_classes": 0})
+    except RuntimeError as error:
+        raise ReelError(f"timm cannot build the model in {weights.parent}: {first_line(error)}") from error
+    return model.head_hidden_size
+
+
+def _input_width(weights: Path, layer: str | None) -> int | None:
+    """None where the file's header does not tell."""
+    try:
+        with safe_open(weights, "numpy") as file:
+            return file.get_slice(f"{layer}.weight").get_shape()[1]
+    except SafetensorError:
+        return None
 
 
 def find_weights(spec: FeatureSpec, override: str | None = None) -> Path:
@@ -110,7 +144,7 @@ def _square(size: int | list[int], name: str) -> int:
 
 def _timm_file(origin: str, names: tuple[str, ...]) -> Path:
     name = origin.removeprefix("hf-hub:")
-    if "/" not in name and not os.path.isdir(name):
+    if "/" not in name and not local_folder(name):
         if "." not in name:
             import timm
 
@@ -122,8 +156,8 @@ def _timm_file(origin: str, names: tuple[str, ...]) -> Path:
 
 
 def _i3d_file(origin: str) -> Path:
-    if os.path.isfile(origin):
-        return Path(origin)
+    if os.path.isfile(given := os.path.expanduser(origin)):
+        return Path(given)
     if origin != I3D_NAME:
         raise ReelError(f"the I3D weights {origin} do not exist. Give the file with --i3d-weights.")
     path = platformdirs.user_cache_path("reelqa-weights") / I3D_NAME

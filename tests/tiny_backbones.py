@@ -30,6 +30,19 @@ def make_clip(folder: Path, seed: int = 0, *, quick_gelu: bool = True, **vision)
     return folder
 
 
+def make_open_clip(folder: Path, config: dict) -> Path:
+    """Write a model of any of open_clip's families to `folder`. `config` is its "model_cfg"."""
+    import open_clip
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = open_clip.create_model(f"local-dir:{folder}", pretrained_text=False)
+        _save(model, folder / "open_clip_model.safetensors")
+    return folder
+
+
 def make_timm(folder: Path, architecture: str = "resnet10t", seed: int = 0, size: int = 64) -> Path:
     """Write a timm model for crops of `size` pixels to `folder`."""
     import timm
@@ -70,4 +83,4 @@ def _save(model: torch.nn.Module, file: Path) -> None:
         if value.ndim == 1 and value.is_floating_point():
             value.add_(torch.rand_like(value) * 0.2 - (0 if name.endswith("running_var") else 0.1))
     file.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: value.contiguous() for name, value in state.items()}, file)
+    save_file({name: value.contiguous().clone() for name, value in state.items()}, file)

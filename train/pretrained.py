@@ -50,7 +50,8 @@ def load_pretrained(name: str, family: str) -> tuple[Any, Any]:
 
 
 @contextmanager
-def _reading(name: str | Path, part: str) -> Iterator[None]:
+def reading(name: str | Path, part: str) -> Iterator[None]:
+    """Turn whatever a library raises about one `part` of a model into a message."""
     try:
         yield
     except ReelError:
@@ -61,12 +62,12 @@ def _reading(name: str | Path, part: str) -> Iterator[None]:
 
 def _load_config(name: str, **changes: Any) -> Any:
     folder = model_file(name, ["config.json"]).parent
-    with _reading(name, "config.json"):
+    with reading(name, "config.json"):
         return AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
 
 
 def _load_tokenizer(name: str, config: Any) -> Any:
-    with _reading(name, "tokenizer"):
+    with reading(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(name), trust_remote_code=False)
     words = set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids)
     if not words:
@@ -94,7 +95,7 @@ def _load_weights(name: str, auto_class: Any, config: Any) -> tuple[Any, list[st
     """The model, and the names of the weights that it did not take."""
     folder = model_file(name, WEIGHTS).parent
     config.output_attentions = False
-    with _reading(name, "weights"):
+    with reading(name, "weights"):
         model, report = auto_class.from_pretrained(
             folder,
             config=config,
@@ -128,9 +129,9 @@ def load_architecture(run: Path) -> tuple[Any, Any]:
     folder = str((run / FOLDER).absolute())
     config = _load_config(folder)
     config.layers_only = getattr(config, "layers_only", True)  # see `Roberta`; a run of format 1 does not say
-    with _reading(folder, "config.json"), no_init_weights():
+    with reading(folder, "config.json"), no_init_weights():
         model = AutoModel.from_config(config, trust_remote_code=False)
-    with _reading(folder, "tokenizer"):
+    with reading(folder, "tokenizer"):
         return model, AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
 
 
