@@ -35,6 +35,7 @@ VOCABULARIES = (
     "tokenizer.model",
 )
 REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+NO_SUCH_MODEL = "there is no folder of that name, and the hub has no such model"
 
 
 def local_folder(name: str) -> Path | None:
@@ -56,7 +57,9 @@ def model_file(source: str, names: Sequence[str], extras: Sequence[str] = ()) ->
     """
     if found := optional_file(source, names, extras):
         return found
-    raise ReelError(f"the model {source} has no {' or '.join(names)}")
+    if local_folder(source) or _snapshot(source):
+        raise ReelError(f"the model {source} has no {' or '.join(names)}")
+    raise ReelError(f"cannot load the model {source}: {NO_SUCH_MODEL} with a {names[0]}\nCheck the spelling.")
 
 
 def optional_file(source: str, names: Sequence[str], extras: Sequence[str] = ()) -> Path | None:
@@ -111,47 +114,52 @@ def _snapshot(repository: str) -> Path | None:
 
 
 def _download(repository: str, commit: str | None, names: Sequence[str], extras: Sequence[str]) -> Path | None:
-    from huggingface_hub import (
-        _CACHED_NO_EXIST,
-        constants,
-        get_hf_file_metadata,
-        hf_hub_download,
-        hf_hub_url,
-        try_to_load_from_cache,
-    )
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    if all(try_to_load_from_cache(repository, name) is _CACHED_NO_EXIST for name in names):
-        return None
-    # One short try, which fails with the cause. Without a network, a download keeps retrying for minutes.
-    with suppress(RemoteEntryNotFoundError):
-        get_hf_file_metadata(hf_hub_url(repository, names[0], revision=commit), timeout=constants.HF_HUB_ETAG_TIMEOUT)
     for name in extras:
-        with suppress(RemoteEntryNotFoundError):
-            hf_hub_download(repository, name, revision=commit)
+        _fetch(repository, commit, name)
     for name in names:
-        with suppress(RemoteEntryNotFoundError):
-            file = Path(hf_hub_download(repository, name, revision=commit))
-            for other in _companions(file):
-                hf_hub_download(repository, other, revision=commit)
+        file = _fetch(repository, commit, name)
+        if file and all(_fetch(repository, commit, other) for other in _companions(file)):
             return file
     return None
+
+
+def _fetch(repository: str, commit: str | None, name: str) -> Path | None:
+    """None where the repository has no such file."""
+    from huggingface_hub import constants, errors, file_download
+
+    if known := file_download.try_to_load_from_cache(repository, name):
+        return Path(known) if isinstance(known, str) else None  # the cache also remembers which files do not exist
+    url = file_download.hf_hub_url(repository, name, revision=commit)
+    try:
+        # One short try, which fails with the cause. Without a network, a download keeps retrying for minutes.
+        with suppress(errors.RemoteEntryNotFoundError):  # it is the download that records an absence
+            file_download.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return Path(file_download.hf_hub_download(repository, name, revision=commit))
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        raise
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code == 404:  # a mirror says no more than that
+            return None
+        raise
 
 
 def unavailable(source: str, error: Exception) -> ReelError:
     """Why the hub did not give a model, and the remedy."""
     from huggingface_hub import constants
-    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+    from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 
     status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
     if isinstance(error, GatedRepoError):
         cause = "it is gated"
         remedy = f"Ask for access at {constants.ENDPOINT}/{source}, and then run `hf auth login`."
+    elif isinstance(error, RevisionNotFoundError):
+        cause = "the hub has dropped the version of which a part is downloaded"
+        remedy = f"Run `hf download {source}`."
     elif status == 401 and "Invalid credentials" in str(error):
         cause = "the hub does not accept your token"
         remedy = "Run `hf auth login`, or mend $HF_TOKEN."
     elif status in (401, 404):  # the hub does not tell a stranger whether a private model exists
-        cause = "there is no folder of that name, and the hub has no such model"
+        cause = NO_SUCH_MODEL
         remedy = "Check the spelling. For a private model, run `hf auth login`."
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
         cause = f"{constants.HF_HUB_CACHE}: {error.strerror}"

@@ -22,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         headers, body = {"X-Repo-Commit": hub.commit if revision == "main" else revision}, b""
         if hub.down:
             status = 503
+        elif hub.mirror and not (repository in hub.folders and (hub.folders[repository] / name).is_file()):
+            status, headers = 404, {}
         elif repository == GATED:
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif repository not in hub.folders:
@@ -45,7 +47,9 @@ class Handler(BaseHTTPRequestHandler):
 def mock_hub(monkeypatch, cache):
     """Yield the server, with the hub's client pointed at it and at an empty cache. Put repositories in `folders`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.folders, hub.requests, hub.commit, hub.down, hub.cache = {}, [], "a" * 40, False, cache
+        hub.folders, hub.requests, hub.commit, hub.cache = {}, [], "a" * 40, cache
+        hub.down = False
+        hub.mirror = False  # which answers a bare 404 for whatever it lacks
         address = f"http://127.0.0.1:{hub.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", address)
         for name, value in {

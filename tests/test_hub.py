@@ -44,8 +44,9 @@ def publish_family(hub, folder, family, roberta):
     return texts
 
 
-@pytest.mark.parametrize("family", ["siglip", "roberta"])
-def test_a_text_tower_fetches_what_it_needs_once(hub, tmp_path, roberta, family):
+@pytest.mark.parametrize(("family", "mirror"), [("siglip", True), ("roberta", False)])
+def test_a_text_tower_fetches_what_it_needs_once(hub, tmp_path, roberta, family, mirror):
+    hub.mirror = mirror
     expected = publish_family(hub, tmp_path / "clip", family, roberta)
     for hub.down in (False, True):
         hub.requests.clear()
@@ -63,7 +64,8 @@ def test_with_every_model_downloaded_nothing_asks_the_hub(hub, tmp_path, roberta
     hub.requests.clear()
     hub.down = True
 
-    run = train(out=tmp_path / "run", language_model="someone/roberta", epochs=1, width=32, device="cpu", **FAST)
+    settings = FAST | {"language_model": "someone/roberta", "epochs": 1, "width": 32}
+    run = train(out=tmp_path / "run", settings=settings, device="cpu")
     assert Answerer.load(run, "cpu").ask("test0", "what is it", candidates=["cat", "dog"]).answer in ("cat", "dog")
     assert find_weights(boxes).is_file() and boxes_spec("test_convnext.tag") == boxes
     assert hub.requests == []
@@ -92,8 +94,12 @@ def test_a_half_downloaded_model_is_completed_from_its_own_commit(hub, tmp_path,
 
 
 @pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.parametrize(("name", "cause"), [(GATED, "is gated"), ("someone/mistyped", "the hub has no such model")])
-def test_a_refusal_by_the_hub_gives_its_cause(hub, kind, name, cause):
+@pytest.mark.parametrize(
+    ("name", "mirror", "cause"),
+    [(GATED, False, "is gated"), ("some/typo", False, "has no such model"), ("some/typo", True, "has no such model")],
+)
+def test_a_refusal_by_the_hub_gives_its_cause(hub, kind, name, mirror, cause):
+    hub.mirror = mirror
     with pytest.raises(ReelError, match=f"{name}: .*{cause}"):
         LOADERS[kind](f"hf-hub:{name}" if kind == "clip" else name)
 
