@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import open_clip
 import pytest
+import sentencepiece
 import torch
 import transformers
 from test_backbones import CPU, agree, by_timm, noise, run
@@ -98,6 +99,20 @@ def test_both_towers_are_open_clips(tmp_path, roberta, family, caplog):
     agree(run(spec, pixels), images, 0.999999)
     torch.testing.assert_close(ClipText(spec)(TEXTS, CPU), texts)
     assert not caplog.records
+
+
+def test_a_tokenizer_that_has_only_a_sentencepiece_model_is_read(tmp_path, roberta):
+    """As google/mt5-base, which the worldwide models name."""
+    folder = make_family(tmp_path / "model", "siglip", roberta)
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "T5Tokenizer", "extra_ids": 0}))
+    special = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS), model_prefix=folder / "spiece", vocab_size=20, minloglevel=2, **special
+    )
+    embeddings = ClipText(clip_spec(str(folder)))(TEXTS, CPU)
+    torch.testing.assert_close(embeddings, by_open_clip(folder, noise(1, 32, 32))[1])
+    assert len(embeddings.unique(dim=0)) == len(TEXTS)
 
 
 def test_a_vit_at_another_size_than_its_weights_is_open_clips(tmp_path, clip_model):

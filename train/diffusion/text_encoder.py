@@ -37,7 +37,7 @@ class TextEncoder:
 
     def lengths(self, tokens: Tensor) -> list[int]:
         """How many of each row's tokens decide its embedding."""
-        tower = getattr(self.model, "text", None)
+        tower: Any = getattr(self.model, "text", None)
         causal = isinstance(tower, TextTransformer) and tower.attn_mask is not None and tower.cls_emb is None
         if causal and tower.pool_type == "argmax":  # it never sees the padding, which is most of its 77 positions
             return (tokens.argmax(1) + 1).tolist()
