@@ -1,9 +1,11 @@
 """The command line. Each command is a thin call of a public function, imported late so that --help is instant."""
 
 import json
-import shlex
+import signal
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +13,38 @@ import click
 
 try:
     from reelqa.common.errors import ReelError
+    from reelqa.common.progress import note
+    from reelqa.common.signals import Stopped, stopping_like_ctrl_c
 except ModuleNotFoundError:
     sys.exit("reelqa is not installed for this Python. In its folder, run: pip install -e .")
 
 
+class Command(click.Command):
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        """click would take the last value of an option that is given twice, and say nothing."""
+        _, _, given = self.make_parser(context).parse_args(list(arguments))
+        for option in given:
+            if isinstance(option, click.Option) and not (option.multiple or option.is_flag) and given.count(option) > 1:
+                remedy = "list its values with commas" if option.callback is commas else "it takes one value"
+                raise click.UsageError(f"{option.opts[0]} is given more than once: {remedy}", context)
+        return super().parse_args(context, arguments)
+
+
 class Commands(click.Group):
+    command_class = Command
+    group_class = type
+
     def invoke(self, context: click.Context) -> Any:
         try:
-            return super().invoke(context)
+            with stopping_like_ctrl_c():
+                return super().invoke(context)
         except (ReelError, OSError) as error:
             if isinstance(error, BrokenPipeError):
                 raise
             raise click.ClickException(str(error)) from error
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is kept: run it again to go on, `train` with --resume.", err=True)
-            sys.exit(130)
+        except KeyboardInterrupt as stop:
+            note("\nInterrupted. Finished work is kept: run it again to go on, `train` with --resume.")
+            sys.exit(128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT))
 
 
 def commas(context: click.Context, parameter: click.Parameter, text: str | None) -> list[str]:
@@ -35,7 +54,11 @@ def commas(context: click.Context, parameter: click.Parameter, text: str | None)
 def assignments(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     if wrong := [text for text in texts if "=" not in text]:
         raise click.BadParameter(f"{wrong[0]!r} is not KEY=VALUE")
-    return dict(text.split("=", 1) for text in texts)
+    values: dict[str, str] = {}
+    for name, value in (text.split("=", 1) for text in texts):
+        if values.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name} is given twice, as {values[name]} and as {value}")
+    return values
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -88,10 +111,13 @@ def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Take the settings' flags out of a command's options."""
     from reelqa.train.config import read_settings
 
-    config = given.pop("config")
-    flags = {name: given.pop(name, None) for name in ("epochs", "seed", "inputs", "blind")}
-    settings = (read_settings(config) if config else {}) | given.pop("changes")
-    return settings | {name: value for name, value in flags.items() if value is not None}
+    config, changes = given.pop("config"), given.pop("changes")
+    for name in ("epochs", "seed", "inputs", "blind"):
+        if (value := given.pop(name, None)) is not None:
+            if str(changes.get(name, value)).lower() != str(value).lower():
+                raise click.UsageError(f"--{name} and --set {name}={changes[name]} disagree: give one")
+            changes[name] = value
+    return (read_settings(config) if config else {}) | changes
 
 
 def load_answerer(run: Path, device: str, cache: Path | None, **weights: str | None) -> Any:
@@ -154,6 +180,8 @@ def extract(**given: Any) -> None:
 @training_options
 def train(**given: Any) -> None:
     """Train a head from the cache, and print its scores."""
+    from reelqa.cache import FeatureCache
+    from reelqa.cache.advice import command
     from reelqa.common.device import pick_device
     from reelqa.common.ranks import current_rank
     from reelqa.train import train
@@ -164,10 +192,10 @@ def train(**given: Any) -> None:
         run = train(settings=settings, **given)
         show_scores(run.folder, cache=given["cache"], device=given["device"], model_metrics=False)
     if current_rank().number == 0:
-        folder = shlex.quote(str(run.folder))
-        click.echo(f'Next: reelqa ask {folder} VIDEO "QUESTION"')
+        cache = FeatureCache(given["cache"]).path
+        click.echo(f'Next: {command(cache, "ask", run.folder)} VIDEO "QUESTION"')
         if run.head == "gpt2":
-            click.echo(f"For BERTScore and BLEURT too: reelqa evaluate {folder}")
+            click.echo(f"For BERTScore and BLEURT too: {command(cache, 'evaluate', run.folder)}")
 
 
 @main.command()
@@ -245,8 +273,12 @@ def serve(port: int | None, **given: Any) -> None:
     from reelqa.infer.page import serve
 
     page = serve(load_answerer(**given), port)
-    click.echo(f"Open {page.local_url} (Ctrl-C stops it)")
-    page.block_thread()
+    try:
+        click.echo(f"Open {page.local_url} (Ctrl-C stops it)")
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+    finally:
+        page.close(verbose=False)  # which deletes the uploads
 
 
 @main.command()
@@ -265,12 +297,13 @@ def data() -> None:
 
 
 @data.command()
-@source_options
-def check(dataset: str, data: Path | None) -> None:
+@options(source_options, cache_option)
+def check(dataset: str, data: Path | None, cache: Path | None) -> None:
     """Print the splits, missing videos, answer coverage and overlap."""
-    from reelqa.common.datasets import check_dataset, read_dataset
+    from reelqa.cache import FeatureCache
+    from reelqa.common.datasets import check_dataset
 
-    click.echo(check_dataset(read_dataset(dataset, data or Path("data", dataset))))
+    click.echo(check_dataset(FeatureCache(cache).read_dataset(dataset, data)))
 
 
 @main.group("cache")
@@ -291,7 +324,7 @@ def ls(cache: Path | None, as_json: bool) -> None:
 @cache_group.command()
 @cache_option
 def verify(cache: Path | None) -> None:
-    """Test every checksum. `extract` redoes what is damaged."""
+    """Find what is damaged or missing. `extract` redoes it."""
     from reelqa.cache import FeatureCache, upkeep
 
     verdict = upkeep.verify(FeatureCache(cache))
@@ -313,7 +346,7 @@ def gc(cache: Path | None, delete: bool) -> None:
 @cached_dataset
 @click.option("--features", "kind", default="clip", show_default=True, help="A kind, or an id from `cache ls`.")
 @click.option("--out", type=PATH, required=True, help="A new .npz, .h5 or .pth file.")
-@cache_option
+@options(skip_option, cache_option)
 def export(cache: Path | None, **given: Any) -> None:
     """Write features for other people's code."""
     from reelqa.cache import FeatureCache, exchange

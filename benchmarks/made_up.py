@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from reelqa.cache import FeatureCache, FeatureSpec, Rows
-from reelqa.cache.manifest import Seen
 from reelqa.common.files import json_digest
-from reelqa.common.records import Clip, Dataset, Question, Subtitle
+from reelqa.common.records import Clip, Dataset, Question, Seen, Subtitle
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # the tests' model builders
 

@@ -2,7 +2,8 @@
 
 from .feature_set import FeatureSet, ShardWriter
 from .keys import feature_key
-from .manifest import Manifest, ManifestWriter
+from .manifest import Manifest
+from .recording import ManifestWriter
 from .shard import Rows
 from .spec import KINDS, FeatureSpec
 from .store import FeatureCache, Features

@@ -1,93 +1,65 @@
-"""Features to and from other people's code: .npz, HDF5, FrozenBiLM's .pth, or a folder of .npy."""
+"""Features to and from other people's code: which arrays belong to which videos."""
 
-import re
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import h5py
 import numpy as np
 import xxhash
 
+from ..common.datasets import reader_of, video_names
+from ..common.datasets.files import some
+from ..common.datasets.videos import VideoNames, stem, without_extension
 from ..common.errors import ReelError
-from ..common.files import replacing
 from ..common.hub import find_clip
+from ..common.limits import MAX_IMPORTED_VALUES
 from ..common.records import Clip, Dataset
+from .advice import how_to_get
+from .array_files import SUFFIXES, TORCH, StoredArray, open_arrays, write_arrays
 from .keys import imported_key
+from .manifest import Manifest
 from .shard import Rows
 from .spec import FeatureSpec
 from .store import FeatureCache
 
-HDF5, TORCH = (".h5", ".hdf5"), (".pth", ".pt")
 
-Loaders = Mapping[str, Callable[[], Any]]  # a video's name, and what reads its array
-
-
-def export_features(cache: FeatureCache, dataset: str | None, kind: str, out: Path) -> int:
+def export_features(cache: FeatureCache, dataset: str | None, kind: str, out: Path, skip_missing: bool = False) -> int:
     """Write a new file with an fp16 array [rows, dim] for each video id. Returns the number of videos."""
-    suffix = out.suffix.lower()
-    if suffix not in (".npz", *HDF5, *TORCH):
+    if out.suffix.lower() not in SUFFIXES:
         raise ReelError(f"{out}: the name must end in .npz, .h5 or .pth")
     if out.exists():
         raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
-    features = cache.features(dataset, kind)
-    with replacing(out) as temporary:
-        if suffix in HDF5:
-            with h5py.File(temporary, "w", locking=False) as file:
-                file.update(features)
-        elif suffix in TORCH:
-            import torch
-
-            numbered = cache.manifest(dataset).name in ("msvd", "msrvtt")  # FrozenBiLM looks these up by number
-            ids = {video: int(re.sub(r"\D", "", video)) if numbered else video for video in features}
-            torch.save({ids[video]: torch.tensor(values) for video, values in features.items()}, temporary)
-        else:
-            with zipfile.ZipFile(temporary, "w") as archive:  # np.savez would reserve the ids "file" and "allow_pickle"
-                for video, values in features.items():
-                    with archive.open(f"{video}.npy", "w", force_zip64=True) as member:
-                        np.save(member, values)
-    return len(features)
+    manifest = cache.manifest(dataset)
+    found = manifest.dataset()
+    features = cache.select(manifest, kind, found.clips)
+    videos = [video for video in found.clips if video in features]
+    if (lacking := sorted(found.clips.keys() - set(videos))) and not skip_missing:
+        raise ReelError(
+            f"features are missing for {len(lacking):,} of the {len(found.clips):,} videos of {found.name} "
+            f"({some(lacking)}). {how_to_get(cache.path, found.name, found.root, [features.spec])} "
+            "Or export the others with --skip-missing."
+        )
+    numbered = out.suffix.lower() in TORCH and reader_of(found.name).number_prefix  # as FrozenBiLM looks them up
+    names: Mapping[str, str | int] = _numbers(manifest, found, videos) if numbered else {v: v for v in videos}
+    write_arrays(out, ((names[video], features[video]) for video in videos))
+    return len(videos)
 
 
-@contextmanager
-def _opened(source: Path) -> Iterator[Loaders]:
-    suffix = source.suffix.lower()
-    if source.is_dir():
-        files = {path.relative_to(source).as_posix()[:-4]: path for path in source.rglob("[!.]*.npy")}
-        yield {name: lambda path=path: np.load(path) for name, path in files.items()}  # type: ignore[misc]
-    elif suffix == ".npz":
-        with np.load(source) as archive:
-            yield {name: lambda name=name: archive[name] for name in archive}  # type: ignore[misc]
-    elif suffix in HDF5:
-        with h5py.File(source, "r", locking=False) as file:
-            names: list[str] = []
-            file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-            yield {name: lambda name=name: file[name][()] for name in names}  # type: ignore[misc]
-    elif suffix in TORCH:
-        import torch
-
-        tensors = torch.load(source, "cpu", weights_only=True)
-        yield {str(name): lambda t=t: t.detach().float().numpy() for name, t in tensors.items()}  # type: ignore[misc]
-    else:
-        raise ReelError(f"{source}: give a .npz, .h5 or .pth file, or a folder of .npy files")
-
-
-def _matched(
-    loaders: Loaders, name: str, root: Path | None, known: Mapping[str, Clip]
-) -> tuple[Dataset, dict[str, str]]:
-    """The data set with a clip for each imported video that it names, and those clips' names in the source."""
-    from ..common.datasets import READERS, read_dataset
-
-    prefix = {"msvd": "vid", "msrvtt": "video"}.get(name, "")
-    names = {prefix + video if video.isdigit() else video: video for video in loaders}
-    if name in READERS:
-        names = {video.rpartition("/")[2]: source for video, source in names.items()}
-    stand_ins = {video: Clip(video, f"{video}.mp4") for video in names}
-    dataset = read_dataset(name, root or Path("data", name), stand_ins | dict(known))
-    return dataset, {video: names[video] for video in dataset.clips if video in names}
+def _numbers(manifest: Manifest, dataset: Dataset, videos: list[str]) -> dict[str, int]:
+    """The numbers by which a published set's question files call its videos."""
+    prefix = reader_of(dataset.name).number_prefix or ""
+    aliases = dataset.aliases
+    if not aliases and manifest.is_here and manifest.description["format"] == 1:  # which did not record them
+        aliases = manifest.read_folder(manifest.root).aliases
+    alias_of = {video: alias for alias, video in aliases.items()}
+    numbers = {video: alias_of.get(video, video).removeprefix(prefix) for video in videos}
+    if unknown := [video for video, number in numbers.items() if not number.isdecimal()]:
+        raise ReelError(
+            f"the cache does not know the numbers of {some(unknown)}, and {dataset.root} does not give them. "
+            "Export to .npz or .h5, which go by name."
+        )
+    return {video: int(number) for video, number in numbers.items()}
 
 
 def import_features(
@@ -110,43 +82,87 @@ def import_features(
     if data is None and not root.is_dir() and any(m.name == dataset for m in cache.manifests()):
         root = cache.manifest(dataset).root
     manifest = cache.manifest_of(dataset, root)
-    try:
-        with _opened(source) as loaders:
-            found, names = _matched(loaders, dataset, root, manifest.clips)
-            if not names:
-                examples = [next(iter(some), "nothing") for some in (loaders, found.clips or found.missing_videos())]
-                raise ReelError(
-                    f"{source} has no video of {dataset}: it has names like {examples[0]}, not {examples[1]}"
-                )
-            content, dim = _survey(source, {video: loaders[name] for video, name in sorted(names.items())})
-            settings = {"imported": {"dataset": manifest.ref, "content": content}}
-            spec = FeatureSpec(kind=kind, dim=dim, settings=settings, origin=source.name)
-            if clip_model:
-                spec = _made_by(spec, clip_model, source)
-            features = cache.feature_set(spec)
-            with cache.recording(found), features.writer() as writer:
-                for video, name in names.items():
-                    if imported_key(video) not in features:
-                        values = _as_rows(loaders[name]())
-                        writer.add(imported_key(video), Rows(values, np.arange(len(values)), np.arange(len(values))))
-    except ReelError:
-        raise
-    except Exception as error:  # each format's library has errors of its own for a damaged or unsafe file
-        raise ReelError(f"cannot read {source} as arrays by video id: {str(error).splitlines()[0]}") from error
-    unused = len(loaders) - len(names)
-    return f"Imported {len(names):,} videos as {spec}." + f" {unused:,} more are not in {dataset}." * bool(unused)
+    with open_arrays(source) as stored:
+        found, names = _match(manifest, root, stored, source)
+        arrays = {video: stored[name] for video, name in sorted(names.items())}
+        _check_sizes(source, arrays, cache.path)
+        content, dim = _survey(source, arrays)
+        settings = {"imported": {"dataset": manifest.ref, "content": content}}
+        spec = FeatureSpec(kind=kind, dim=dim, settings=settings, origin=source.name)
+        if clip_model:
+            spec = _made_by(spec, clip_model, source)
+        features = cache.feature_set(spec)
+        with cache.recording(found), features.writer() as writer:
+            features.mend()
+            for video, array in arrays.items():
+                if imported_key(video) not in features:
+                    values = _as_rows(array)
+                    writer.add(imported_key(video), Rows(values, np.arange(len(values)), np.arange(len(values))))
+    lines = [f"Imported {len(names):,} videos as {spec}."]
+    if unused := len(stored) - len(names):
+        lines.append(f"{unused:,} more are not in {dataset}.")
+    if lacking := sorted({*found.missing_videos(), *found.clips} - names.keys()):
+        lines.append(f"It lacks {len(lacking):,} videos of {dataset} ({some(lacking)}).")
+    return " ".join(lines)
 
 
-def _as_rows(array: Any) -> np.ndarray:
+def _match(manifest: Manifest, root: Path, names: Iterable[str], source: Path) -> tuple[Dataset, dict[str, str]]:
+    """The data set with a clip for each imported video that it names, and those clips' names in the source."""
+    found = manifest.read_folder(root)
+    matched = _pair(found, names, source)
+    reader, stand_ins = reader_of(found.name), {}
+    for name in set(names) - set(matched.values()):
+        spellings = reader.spellings(name, {}) or (without_extension(name),)
+        stand_ins[stem(name) if stem(name) in spellings else spellings[0]] = name
+    if stand_ins and (found.missing_videos() or not found.questions):
+        found = manifest.read_folder(root, {id: Clip(id, f"{id}.mp4") for id in stand_ins})
+        matched = {id: name for id, name in (stand_ins | matched).items() if id in found.clips}
+    if not matched:
+        examples = [next(iter(each), "nothing") for each in (names, found.clips or found.missing_videos())]
+        raise ReelError(f"{source} has no video of {found.name}: it has names like {examples[0]}, not {examples[1]}")
+    return found, matched
+
+
+def _pair(dataset: Dataset, names: Iterable[str], source: Path) -> dict[str, str]:
+    """Each clip that some name means, with that name. Of several, it takes the one that its own path means."""
+    clips = video_names(dataset)
+    meant: dict[str, list[str]] = {}
+    for name in names:
+        if video := clips.find(name, str(source)):
+            meant.setdefault(video, []).append(name)
+    paired = {}
+    for video, own in meant.items():
+        closest = own[0] if len(own) == 1 else VideoNames({n: Clip(n, n) for n in own}).find(video, str(source))
+        if closest is None:
+            raise ReelError(f"{source}: {some(own)} all mean the video {video}; keep one")
+        paired[video] = closest
+    return paired
+
+
+def _check_sizes(source: Path, arrays: Mapping[str, StoredArray], cache: Path) -> None:
+    """From the headers alone: a small file can declare, or compress, more than any memory holds."""
+    for video, array in arrays.items():
+        if array.size > MAX_IMPORTED_VALUES:
+            limit = f"the limit is {MAX_IMPORTED_VALUES:,} values a video"
+            raise ReelError(f"{source}: {video} has shape {array.shape}; {limit}")
+        if not array.numeric:
+            raise ReelError(f"{source}: {video} does not hold real numbers")
+    needed = sum(array.size for array in arrays.values()) * np.dtype(np.float16).itemsize
+    free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if needed > free:
+        raise ReelError(f"{source} holds {needed / 1e9:,.1f} GB in fp16, and {cache} has {free / 1e9:,.1f} GB free")
+
+
+def _as_rows(array: StoredArray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return np.atleast_2d(np.ascontiguousarray(array, np.float16))
+        return np.atleast_2d(np.ascontiguousarray(array.read(), np.float16))
 
 
-def _survey(source: Path, loaders: Loaders) -> tuple[str, int]:
+def _survey(source: Path, arrays: Mapping[str, StoredArray]) -> tuple[str, int]:
     """Check every array before any is stored. Returns their hash and their width."""
     checksum, dim = xxhash.xxh3_128(), 0
-    for video, load in loaders.items():
-        values = _as_rows(load())
+    for video, array in arrays.items():
+        values = _as_rows(array)
         dim = dim or values.shape[-1]
         if values.ndim != 2 or values.shape[1] != dim or not values.size:
             raise ReelError(f"{source}: {video} has shape {values.shape}, where [rows, {dim}] belongs")

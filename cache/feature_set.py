@@ -1,9 +1,11 @@
 """A feature set: the folder of shards that one spec made. The shards are its only index."""
 
+import os
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -11,12 +13,31 @@ from typing import Self
 import numpy as np
 
 from ..common.errors import ReelError
-from ..common.files import check_format, read_json, write_json
-from .shard import DamagedShard, Rows, Shard, write_shard
+from ..common.files import NewerFormat, check_format, is_readable, read_json, write_bytes, write_json
+from .folders import list_names, make_folder
+from .shard import DamagedShard, Rows, Shard, split_keys, write_shard
 from .spec import FORMAT, FeatureSpec
 
 SHARD_BYTES = 32 * 2**20
 PUBLISH_SECONDS = 30.0
+SPEC = "spec.json"
+SET_ASIDE = ".damaged"  # after the name of a shard that cannot be opened
+RECEIPT = ".keys"  # beside each shard: what it held, should it go missing
+
+
+def read_spec(folder: Path) -> tuple[FeatureSpec, list[str]]:
+    """A set's spec, and the other names and paths by which its weights were given before, the latest first."""
+    path = folder / SPEC
+    stored = read_json(path)
+    try:
+        check_format(int(stored.pop("format")), FORMAT, path)
+        earlier = list(stored.pop("earlier_origins", []))
+        spec = FeatureSpec(**stored)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ReelError(f"{path} is damaged ({error})") from error
+    if spec.id != folder.name:
+        raise ReelError(f"{path} is damaged or was changed: it no longer matches the name of its folder")
+    return spec, earlier
 
 
 class FeatureSet:
@@ -25,35 +46,47 @@ class FeatureSet:
     def __init__(self, folder: Path, spec: FeatureSpec) -> None:
         self.folder = folder
         self.spec = spec
-        self.unreadable: dict[Path, str] = {}  # filled along with `shards`
+        # Filled along with `shards`, each with the cause:
+        self.damaged: dict[Path, str] = {}
+        self.unreadable: dict[Path, str] = {}  # for this user or this version, and not through the file's fault
         self._intact: dict[str, tuple[Shard, int] | None] = {}
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        stored = read_json(folder / "spec.json")
-        check_format(stored.pop("format", None), FORMAT, folder / "spec.json")
-        spec = FeatureSpec(**stored)
-        if spec.id != folder.name:
-            raise ReelError(f"{folder / 'spec.json'} was changed: it no longer matches the name of its folder")
-        return cls(folder, spec)
+        """The spec's origin is the latest one that is of use here: a name, or a path that this user can read."""
+        spec, earlier = read_spec(folder)
+        usable = (origin for origin in (spec.origin, *earlier) if not os.path.isabs(origin) or is_readable(origin))
+        return cls(folder, replace(spec, origin=next(usable, spec.origin)))
+
+    def _files(self, suffix: str) -> list[Path]:
+        try:
+            names = list_names(self.folder)
+        except OSError as error:
+            self.unreadable[self.folder] = error.strerror or str(error)
+            return []
+        return [self.folder / name for name in names if name.endswith(suffix) and not name.startswith(".")]
 
     @cached_property
     def shards(self) -> list[Shard]:
         shards = []
-        for path in sorted(self.folder.glob("[!.]*.h5")):
+        for path in self._files(".h5"):
             try:
                 shards.append(Shard(path))
             except DamagedShard as error:
-                self.unreadable[path] = str(error)
+                self.damaged[path] = str(error)
             except FileNotFoundError:
                 continue  # collected as garbage since the listing
+            except OSError as error:
+                self.unreadable[path] = error.strerror or str(error)
+            except NewerFormat as error:
+                self.unreadable[path] = str(error).removeprefix(f"{path} ")
         return shards
 
     @cached_property
     def index(self) -> dict[str, list[tuple[Shard, int]]]:
-        """Every copy of every key, checksums untested. Concurrent writers and repairs can leave several."""
+        """Every copy of every key, checksums untested. Those of the latest decoder come first."""
         index: dict[str, list[tuple[Shard, int]]] = {}
-        for shard in self.shards:
+        for shard in sorted(self.shards, key=lambda shard: -shard.decoding):
             for number, key in enumerate(shard.keys):
                 index.setdefault(key, []).append((shard, number))
         return index
@@ -69,8 +102,77 @@ class FeatureSet:
     def __contains__(self, key: str) -> bool:
         return self.locate(key) is not None
 
+    def decoding_of(self, key: str) -> int:
+        """The revision of the decoder behind a key's rows, or 0 where it has none that are intact."""
+        place = self.locate(key)
+        return place[0].decoding if place else 0
+
+    def lost_shards(self) -> dict[Path, list[str]]:
+        """The shards that are gone or cannot be opened for damage, with the keys that they held."""
+        present = {*(shard.path for shard in self.shards), *self.unreadable}
+        lost = {}
+        for receipt in self._files(RECEIPT):
+            shard = receipt.with_suffix(".h5")
+            if shard in self.damaged or not (shard in present or shard.exists()):
+                with suppress(OSError):
+                    lost[shard] = split_keys(receipt.read_bytes())
+        return lost
+
+    def write_spec(self) -> None:
+        """Write spec.json where it is missing or damaged, or the weights were given by another name or path."""
+        origins = [self.spec.origin]
+        with suppress(ReelError):
+            stored, earlier = read_spec(self.folder)
+            if stored.origin == self.spec.origin:
+                return
+            origins += [stored.origin, *earlier]
+        make_folder(self.folder.parents[1], self.folder)
+        record = {"format": FORMAT, **asdict(self.spec), "earlier_origins": list(dict.fromkeys(origins))[1:]}
+        write_json(self.folder / SPEC, record)
+
+    def mend(self) -> None:
+        """Restore what follows from the spec and the shards, as far as this user may write."""
+        if not os.path.isdir(self.folder):
+            return
+        receipts = set(self._files(RECEIPT))
+        with suppress(ReelError):
+            self.write_spec()
+            for shard in self.shards:
+                if shard.path.with_suffix(RECEIPT) not in receipts:
+                    _write_receipt(shard.path, shard.keys)
+
     def writer(self, before_publish: Callable[[], None] = lambda: None) -> "ShardWriter":
         return ShardWriter(self, before_publish)
+
+
+def open_feature_sets(cache: Path) -> tuple[list[FeatureSet], dict[Path, str]]:
+    """A cache's sets that can be opened, and the folders of the others with the cause."""
+    sets, faults = [], {}
+    for name in list_names(cache / "features"):
+        folder = cache / "features" / name
+        try:
+            if (folder / SPEC).exists() or any(file.endswith(".h5") for file in list_names(folder)):
+                sets.append(FeatureSet.open(folder))
+        except OSError as error:
+            faults[folder] = f"cannot read {folder}: {error.strerror}"
+        except ReelError as error:
+            faults[folder] = str(error)
+    return sets, faults
+
+
+def is_damaged_set(folder: Path) -> bool:
+    """Whether the fault lies in spec.json, and not in this user's rights or this version's age."""
+    try:
+        read_spec(folder)
+    except NewerFormat:
+        return False
+    except ReelError as error:
+        return not isinstance(error.__cause__, PermissionError)
+    return False
+
+
+def _write_receipt(shard: Path, keys: list[str]) -> None:
+    write_bytes(shard.with_suffix(RECEIPT), bytes.fromhex("".join(keys)))
 
 
 class ShardWriter:
@@ -104,10 +206,13 @@ class ShardWriter:
             return
         folder = self._features.folder
         self._before_publish()
-        if not (folder / "spec.json").exists():
-            write_json(folder / "spec.json", {"format": FORMAT, **asdict(self._features.spec)})
-        write_shard(folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:12]}.h5", self._pending)
+        if not (folder / SPEC).exists():
+            self._features.write_spec()
+        path = folder / f"{time.time_ns():x}-{uuid.uuid4().hex[:12]}.h5"
+        write_shard(path, self._pending)
+        keys = list(self._pending)
         self._pending, self._bytes, self._published = {}, 0, time.monotonic()
+        _write_receipt(path, keys)
 
     def __enter__(self) -> Self:
         return self

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .folders import make_folder
+
 RENEW_SECONDS = 30
 EXPIRY_SECONDS = 600
 
@@ -18,7 +20,7 @@ def lease(cache: Path) -> Iterator[None]:
 
     def touch() -> None:
         with suppress(OSError):  # in a read-only cache there is nothing to guard, and a real write will say so
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(cache, path.parent)
             path.touch()
 
     def renew() -> None:

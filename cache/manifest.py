@@ -1,28 +1,31 @@
-"""A manifest: one data set folder's questions and video keys, as immutable parts merged on reading."""
+"""A manifest: what the cache knows of one data set folder, merged from immutable parts."""
 
-import json
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
+from ..common.content import Contents
+from ..common.datasets import EmptyFolder, History, read_dataset
+from ..common.datasets.files import some
+from ..common.datasets.history import earlier_ids
+from ..common.datasets.splits import splits_by_video
 from ..common.errors import ReelError
-from ..common.files import check_format, digest, file_digest, json_digest, write_bytes
+from ..common.files import NewerFormat, file_digest, json_digest
 from ..common.progress import note
-from ..common.records import Box, Clip, Dataset, Person, Question, Subtitle
-from .keys import content_key, stamp
-from .spec import FORMAT
+from ..common.records import Box, Clip, Dataset, Person, Question, Seen, Subtitle
+from .advice import extract_command
+from .feature_set import open_feature_sets
+from .keys import feature_key, imported_key
+from .log import Log
+from .parts import LostPart, PartWriter, is_hidden, list_parts, number_of, read_part
+from .spec import FeatureSpec
 
-
-class Seen(NamedTuple):
-    """A video file as it was when it was hashed."""
-
-    key: str
-    path: str
-    size: int
-    mtime: int
+NO_DESCRIPTION = {"root": "", "sources": {}, "clips": [], "questions": [], "former": [], "unnamed": [], "aliases": {}}
 
 
 def folder_id(root: Path) -> str | None:
@@ -30,39 +33,86 @@ def folder_id(root: Path) -> str | None:
     return json_digest([str(root.resolve()), root.stat().st_ino])[:8] if os.path.isdir(root) else None
 
 
-def part_is_intact(path: Path) -> bool:
-    return file_digest(path) in path.name
-
-
 class Manifest:
-    """Parts are named NUMBER-HASH.KIND.json. The last `questions` part counts; `videos` parts merge in order."""
+    """The last `questions` part describes the set. The `videos` parts log what became known of each video."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.cache = folder.parents[2]
         self.name = unquote(folder.parent.name)
         self.ref = f"{self.name}@{folder.name}"
 
-    def parts(self, kind: str = "*") -> list[Path]:
-        return sorted(self.folder.glob(f"[0-9]*.{kind}.json"))
-
-    @staticmethod
-    def _read(path: Path) -> dict[str, Any]:
-        data = path.read_bytes()
-        if digest(data) not in path.name:
-            raise ReelError(f"{path} is damaged. Run `reelqa cache verify`, then `reelqa extract` again.")
-        part = json.loads(data)
-        check_format(part.get("format"), FORMAT, path)
-        return part
+    def parts(self, kind: str | None = None) -> list[Path]:
+        try:
+            return list_parts(self.folder, kind)
+        except OSError as error:
+            raise ReelError(f"cannot read {self.folder}: {error.strerror}") from error
 
     @cached_property
     def description(self) -> dict[str, Any]:
+        """Raises ReelError where it is damaged, or none of it may be read."""
         parts = self.parts("questions")
-        return self._read(parts[-1]) if parts else {"root": "", "sources": {}, "clips": [], "questions": []}
+        for part in reversed(parts):
+            try:
+                return NO_DESCRIPTION | read_part(part)
+            except LostPart as error:
+                raise ReelError(f"{error}. {self.remedy()}") from error
+            except OSError as error:  # another user's, with a strict umask
+                if part == parts[0]:
+                    raise ReelError(f"cannot read {part}: {error.strerror}") from error
+                note(f"Cannot read {part} ({error.strerror}): using the questions recorded before it.")
+        if self.parts("videos"):
+            raise ReelError(f"the questions in {self.folder} are missing. {self.remedy()}")
+        return dict(NO_DESCRIPTION)
+
+    def remedy(self, root: Path | None = None) -> str:
+        """How to record the folder anew, with the model that made this set's features: another would redo them all."""
+        keys = {seen.key for seen in self.videos.values()}
+        sets = [found for found in open_feature_sets(self.cache)[0] if found.spec.kind != "boxes"]
+        likeliest = max(sets, key=lambda found: len(keys & found.index.keys()), default=None)
+        if likeliest and likeliest.spec.imported:
+            return f"Run `cache import` again, as it was run for {self.name}."
+        run = extract_command(self.cache, self.name, root, [likeliest.spec] if likeliest else [])
+        return f"Run `{run}`{'' if root else ', with --data if its folder is elsewhere'}; cached videos are not redone."
+
+    def hidden_parts(self) -> list[Path]:
+        """Those that this user or this version cannot read, and that may be sound."""
+        closed = list(filter(is_hidden, self.parts()))
+        return closed + [part for part, error in self.log.skipped.items() if not isinstance(error, LostPart)]
+
+    def forgotten_videos(self) -> list[str]:
+        """The videos whose content may have stood only in a part that is damaged or gone."""
+        numbers = {number_of(part) for part in self.parts("videos")}
+        if numbers and numbers == set(range(len(numbers))) and not self.log.skipped:
+            return []
+        unknown = {video for video, clip in self.known_clips.items() if not self.contents.remembered(clip)}
+        for found in open_feature_sets(self.cache)[0] if unknown else ():
+            keys = self.keys(found.spec, {video: self.known_clips[video] for video in unknown}, {})  # imported ones
+            unknown -= {video for video, own in keys.items() if found.index.keys() & own}
+        return sorted(unknown)
 
     @cached_property
+    def fault(self) -> str | None:
+        """Why the description cannot be read."""
+        try:
+            _ = self.description
+        except ReelError as error:
+            return str(error)
+        return None
+
+    @cached_property
+    def log(self) -> Log:
+        log = Log()
+        for part in self.parts("videos"):
+            try:
+                log.add(read_part(part))
+            except (LostPart, NewerFormat, OSError) as error:
+                log.skipped[part] = error
+        return log
+
+    @property
     def videos(self) -> dict[str, Seen]:
-        parts = [self._read(path)["videos"] for path in self.parts("videos")]
-        return {video: Seen(*seen) for part in parts for video, seen in part.items()}
+        return self.log.videos
 
     @property
     def root(self) -> Path:
@@ -75,89 +125,153 @@ class Manifest:
 
     @cached_property
     def clips(self) -> dict[str, Clip]:
-        return {
-            video: Clip(
-                video,
-                path,
-                tuple(Person(*labels, box=box and Box(*box)) for *labels, box in people) if people else (),  # type: ignore[misc]
-                tuple(Subtitle(*line) for line in subtitles) if subtitles else (),
-            )
-            for video, path, people, subtitles in self.description["clips"]
-        }
+        return _clips(self.description["clips"])
+
+    @cached_property
+    def former_clips(self) -> dict[str, Clip]:
+        """Those that no question names any more, and those that have lost their boxes, as they last were."""
+        return _clips(self.description["former"])
+
+    @cached_property
+    def known_clips(self) -> dict[str, Clip]:
+        """Every video that the set has had, but for those that have moved."""
+        if not self.fault:
+            return self.former_clips | self.clips
+        left = set(self.log.moved.values())
+        return {video: Clip(video, seen.path) for video, seen in self.videos.items() if video not in left}
+
+    @cached_property
+    def splits(self) -> dict[str, str]:
+        """Each video's split, when a question last named it. Format 1 has them in its questions alone."""
+        splits: dict[str, str] = {}
+        for part in [] if self.log.splits and not self.log.skipped else self.parts("questions"):
+            with suppress(ReelError, OSError):
+                splits |= splits_by_video(_questions(read_part(part)["questions"]))
+        return splits | self.log.splits
+
+    def read_folder(self, root: Path, stand_ins: Mapping[str, Clip] | None = None) -> Dataset:
+        """Read the data set's folder as it is now, in the light of what it held before."""
+        history = History(
+            videos=self.videos,
+            splits=self.splits,
+            moved=self.log.moved,
+            unnamed=() if self.fault else self.description["unnamed"],
+            elsewhere={} if self.splits else self._splits_elsewhere(),
+        )
+        dataset = read_dataset(self.name, root, {**(stand_ins or {}), **self.known_clips}, history)
+        read_before = () if self.fault else self.description["sources"]
+        if gone := [name for name in read_before if not os.path.lexists(root / name)]:
+            dataset.notes.append(f"Read before, and now gone: {some(gone)}. The videos' features are kept.")
+        return dataset
+
+    def _splits_elsewhere(self) -> dict[str, tuple[int | None, str]]:
+        found: dict[str, tuple[int | None, str]] = {}
+        for other in map(Manifest, sorted(self.folder.parent.glob("*/"), key=os.path.getmtime)):
+            with suppress(ReelError):
+                sizes = {video: seen.size for video, seen in other.videos.items()}
+                found |= {video: (sizes.get(video), split) for video, split in other.splits.items()}
+        return found
+
+    def recorded_dataset(self) -> Dataset:
+        return Dataset(
+            name=self.name,
+            root=self.root,
+            clips=self.clips,
+            questions=_questions(self.description["questions"]),
+            sources=list(self.description["sources"]),
+            aliases=self.description["aliases"],
+        )
 
     def dataset(self) -> Dataset:
-        """The data set as extracted, or read afresh where its question files are still there and have changed."""
+        """The data set as extracted, or read afresh where its folder is at hand and has changed."""
+        recorded = self.recorded_dataset()
+        if not self._folder_has_changed():
+            return recorded
+        try:
+            fresh = self.read_folder(self.root)
+        except EmptyFolder:
+            return recorded
+        if fresh.questions != recorded.questions:
+            note("\n".join([f"The questions or videos in {self.root} have changed: using the new ones.", *fresh.notes]))
+        self._log_reading(fresh)
+        left = set(fresh.moved.values())
+        return replace(fresh, clips={id: clip for id, clip in self.clips.items() if id not in left} | fresh.clips)
+
+    def _log_reading(self, dataset: Dataset) -> None:
+        """A model may be trained on these splits before any `extract` records them."""
+        if news := self.news_in(dataset):
+            self.log.add(news)
+            self.contents.seen |= dataset.contents
+            with suppress(ReelError):  # a cache that is only read serves all the same
+                PartWriter(self.folder, "videos").write(news)
+
+    def news_in(self, dataset: Dataset) -> dict[str, dict[str, Any]]:
+        """What a reading adds to the log, as a part. It includes the splits that stand only in `questions` parts."""
+        found: dict[str, Mapping[str, Any]] = {
+            "videos": dataset.contents,
+            "splits": self.splits | splits_by_video(dataset.questions),
+            "moved": dataset.moved,
+        }
+        news = {}
+        for name, values in found.items():
+            logged = getattr(self.log, name)
+            if changes := {video: value for video, value in values.items() if logged.get(video) != value}:
+                news[name] = changes
+        return news
+
+    def _folder_has_changed(self) -> bool:
         sources: dict[str, str] = self.description["sources"]
-        questions = [Question._make((*q[:6], *map(tuple, q[6:]))) for q in self.description["questions"]]
         present = [name for name in sources if os.path.isfile(self.root / name)]
-        changed = next((name for name in present if file_digest(self.root / name) != sources[name]), None)
-        if not (changed or (len(present) == len(sources) and self._may_have_new_files())):
-            return Dataset(name=self.name, root=self.root, clips=self.clips, questions=questions, sources=list(sources))
+        try:
+            changed = [name for name in present if file_digest(self.root / name) != sources[name]]
+            if not (self.is_here or changed):
+                return False
+            os.scandir(self.root).close()
+        except OSError:  # another user's folder; the cache alone is enough
+            return False
         if not self.is_here:
             raise ReelError(
-                f"{self.root} is not the folder that {self.ref} was extracted from, and its {changed} differs. "
-                f"Run `reelqa extract --dataset {self.name} --data {self.root}`; videos seen before are not redone."
+                f"{self.root} is not the folder that {self.ref} was extracted from, and its {changed[0]} differs. "
+                + self.remedy(self.root)
             )
-        from ..common.datasets import read_dataset
+        return bool(changed) or (len(present) == len(sources) and self._has_new_entries())
 
-        fresh = read_dataset(self.name, self.root, self.clips)
-        if fresh.questions != questions:
-            note("\n".join([f"The questions in {self.root} have changed: using the new ones.", *fresh.notes]))
-        return replace(fresh, clips=self.clips | fresh.clips)
-
-    def _may_have_new_files(self) -> bool:
-        """Whether anything was added beside the question files since they were recorded, such as a test split."""
-        if not self.is_here:
-            return False
-        folders = {self.root, *((self.root / name).parent for name in self.description["sources"])}
-        return max(folder.stat().st_mtime_ns for folder in folders) > self.parts("questions")[-1].stat().st_mtime_ns
-
-
-class ManifestWriter:
-    """Records one data set folder. It writes nothing while nothing has changed."""
-
-    def __init__(self, manifest: Manifest, dataset: Dataset) -> None:
-        self.manifest = manifest
-        self._root = str(dataset.root.resolve())
-        self._seen = manifest.videos
-        self._new: dict[str, Seen] = {}
-        sources = {name: file_digest(dataset.root / name) for name in sorted(dataset.sources)}
-        clips = sorted(dataset.clips.values(), key=lambda clip: clip.id)
-        self._write("questions", root=self._root, sources=sources, clips=clips, questions=dataset.questions)
-
-    def _write(self, kind: str, **content: Any) -> None:
-        data = json.dumps({"format": FORMAT, **content}, separators=(",", ":")).encode()
-        name = f"{digest(data)}.{kind}.json"
-        parts = self.manifest.parts(kind)
-        if not (parts and parts[-1].name.endswith(name)):
-            number = int(parts[-1].name.partition("-")[0]) + 1 if parts else 0  # not a time: clocks disagree
-            write_bytes(self.manifest.folder / f"{number:08}-{name}", data)
-
-    def path(self, clip: Clip) -> str:
-        return os.path.join(self._root, clip.path)
-
-    def remembered(self, clip: Clip) -> str | None:
-        """The content key of a video that is unchanged since it was hashed, or is no longer on disk."""
-        seen = self._seen.get(clip.id)
-        if seen is None or seen.path != clip.path:
-            return None
+    def _has_new_entries(self) -> bool:
+        """Whether files came or went beside the question files or the videos since they were recorded."""
+        paths = [*self.description["sources"], *(clip.path for clip in self.clips.values())]
+        folders = {"", *(path.rpartition("/")[0] for path in paths)}
         try:
-            return seen.key if stamp(self.path(clip)) == seen[2:] else None
+            recorded = self.parts("questions")[-1].stat().st_mtime_ns
+            return any((self.root / folder).stat().st_mtime_ns >= recorded for folder in folders)
         except FileNotFoundError:
-            return seen.key
+            return True
         except OSError:
-            return None
+            return False
 
-    def identify(self, clip: Clip) -> str:
-        """Hash a video and note its key. Safe in threads; raises OSError where the video cannot be read."""
-        path = self.path(clip)
-        before = stamp(path)
-        return self.note(clip, Seen(content_key(path), clip.path, *before))
+    @cached_property
+    def contents(self) -> Contents:
+        return Contents(self.root, self.videos)
 
-    def note(self, clip: Clip, seen: Seen) -> str:
-        self._seen[clip.id] = self._new[clip.id] = seen
-        return seen.key
+    def keys(self, spec: FeatureSpec, clips: Mapping[str, Clip], seen: Mapping[str, Seen]) -> dict[str, list[str]]:
+        """The keys under which each clip's rows may be in a feature set, the likeliest first."""
+        if not spec.imported:
+            return {id: [feature_key(spec, seen[id].key, clip.people)] for id, clip in clips.items() if id in seen}
+        if spec.settings["imported"]["dataset"] != self.ref:
+            return {}
+        return {video: [imported_key(id) for id in earlier_ids(video, self.log.moved)] for video in clips}
 
-    def flush(self) -> None:
-        if new := {video: self._new.pop(video) for video in list(self._new)}:
-            self._write("videos", videos=new)
+
+def _clips(stored: list[Any]) -> dict[str, Clip]:
+    return {
+        video: Clip(
+            video,
+            path,
+            tuple(Person(*labels, box=box and Box(*box)) for *labels, box in people) if people else (),  # type: ignore[misc]
+            tuple(Subtitle(*line) for line in subtitles) if subtitles else (),
+        )
+        for video, path, people, subtitles in stored
+    }
+
+
+def _questions(stored: list[Any]) -> list[Question]:
+    return [Question._make((*fields[:6], *map(tuple, fields[6:]))) for fields in stored]

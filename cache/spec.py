@@ -6,7 +6,8 @@ from typing import Any
 
 from ..common.files import json_digest
 
-FORMAT = 1  # of specs, shards and manifests
+FORMAT = 2  # of specs, shards and manifests
+DECODING = 2  # rises with a change to decoding that concerns only some videos; extract/revisions.py says which
 KINDS = ("clip", "i3d", "boxes")
 
 

@@ -1,20 +1,23 @@
 """The cache folder: finding a data set and its features in it."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
-import platformdirs
 
 from ..common.errors import ReelError
-from ..common.records import Clip, Dataset
-from .feature_set import FeatureSet
-from .keys import feature_key, imported_key
+from ..common.files import NewerFormat
+from ..common.progress import note
+from ..common.records import Clip, Dataset, Seen
+from .advice import command, default_cache, extract_command, how_to_get
+from .feature_set import FeatureSet, open_feature_sets, read_spec
+from .folders import list_names
 from .lease import lease
-from .manifest import Manifest, ManifestWriter, Seen, folder_id
+from .manifest import Manifest, folder_id
+from .parts import is_hidden
+from .recording import ManifestWriter
 from .shard import Rows, Shard
 from .spec import KINDS, FeatureSpec
 
@@ -22,22 +25,17 @@ from .spec import KINDS, FeatureSpec
 class Features(Mapping[str, np.ndarray]):
     """One data set's features of one kind: video id to a read-only fp16 array [rows, dim]."""
 
-    def __init__(self, features: FeatureSet, manifest: Manifest, clips: Mapping[str, Clip] | None = None) -> None:
-        self.spec = spec = features.spec
-        self._set = features
-        clips = manifest.clips if clips is None else clips
-        if spec.imported:
-            videos = clips if spec.settings["imported"]["dataset"] == manifest.ref else {}
-            keys = {video: imported_key(video) for video in videos}
-        else:
-            seen = manifest.videos
-            keys = {v: feature_key(spec, seen[v].key, clip.people) for v, clip in clips.items() if v in seen}
-        self.stored = {video: key for video, key in keys.items() if key in features.index}  # checksums untested
+    def __init__(self, features: FeatureSet, keys: Mapping[str, list[str]], remedy: str = "") -> None:
+        """`keys` are those of `Manifest.keys`, and `remedy` says how to make damaged rows anew."""
+        self.spec = features.spec
+        self._set, self._remedy = features, remedy
+        index = features.index
+        self.stored = {video: key for video, own in keys.items() for key in reversed(own) if key in index}  # untested
 
     def _locate(self, video: str) -> tuple[Shard, int]:
         if place := self._set.locate(self.stored[video]):
             return place
-        raise ReelError(f"the features of {video} in {self._set.folder} are damaged. `reelqa extract` redoes them.")
+        raise ReelError(f"the features of {video} in {self._set.folder} are damaged. {self._remedy}")
 
     def __getitem__(self, video: str) -> np.ndarray:
         shard, number = self._locate(video)
@@ -64,27 +62,49 @@ class FeatureCache:
     def __init__(self, path: "Path | str | FeatureCache | None" = None) -> None:
         if isinstance(path, FeatureCache):
             path = path.path
-        chosen = path or os.environ.get("REELQA_CACHE") or platformdirs.user_cache_dir("reelqa")
-        self.path: Path = Path(chosen).expanduser().absolute()
+        self.path: Path = Path(path).expanduser().absolute() if path else default_cache()
+        self._noted: set[str] = set()
 
     def features(self, dataset: str | None = None, kind: str = "clip") -> Features:
-        """`kind` is clip, i3d, boxes or a feature set's id."""
+        """`kind` is clip, i3d, boxes or a feature set's id. A video whose file has changed is left out."""
         return self.select(self.manifest(dataset), kind)
 
     def feature_sets(self) -> list[FeatureSet]:
-        return [FeatureSet.open(spec.parent) for spec in sorted(self.path.glob("features/*/spec.json"))]
+        return open_feature_sets(self.path)[0]
 
     def feature_set(self, spec: FeatureSpec) -> FeatureSet:
         """The set that `spec` makes, which may be empty so far."""
         folder = self.path / "features" / spec.id
-        if (folder / "spec.json").exists():
-            FeatureSet.open(folder)  # refuses an unknown format
+        try:
+            read_spec(folder)
+        except NewerFormat:
+            raise
+        except ReelError:
+            pass  # there is none yet, or `FeatureSet.mend` will write it anew
         return FeatureSet(folder, spec)
 
     def fitting(self, manifest: Manifest, kind: str, clips: Mapping[str, Clip] | None = None) -> list[Features]:
-        """The sets of a kind, or with an id, that hold any of a data set's videos."""
-        named = (found for found in self.feature_sets() if kind in (found.spec.kind, found.spec.id))
-        return [features for found in named if (features := Features(found, manifest, clips))]
+        """The sets of a kind, or with an id, that hold any of a data set's videos as they are now."""
+        sets, faults = open_feature_sets(self.path)
+        named = [found for found in sets if kind in (found.spec.kind, found.spec.id)]
+        clips = manifest.clips if clips is None else clips
+        seen = manifest.contents.recognise(clips.values()) if named else {}
+        fitting = []
+        for found in named:
+            remedy = how_to_get(self.path, manifest.name, manifest.root, [found.spec])
+            fitting.append(Features(found, manifest.keys(found.spec, clips, seen), remedy))
+            if found.unreadable:
+                path, cause = next(iter(found.unreadable.items()))
+                self._note_once(f"Passing over {len(found.unreadable):,} files that cannot be read ({path}: {cause}).")
+        for folder, cause in faults.items():
+            if kind in (folder.name, folder.name.partition("-")[0]):
+                self._note_once(f"Passing over the feature set {folder.name}: {cause}")
+        return list(filter(None, fitting))
+
+    def _note_once(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            note(text)
 
     def select(self, manifest: Manifest, kind: str, clips: Mapping[str, Clip] | None = None) -> Features:
         fitting = self.fitting(manifest, kind, clips)
@@ -92,30 +112,63 @@ class FeatureCache:
             choices = "".join(f"\n  {features.spec}: {len(features):,} videos" for features in fitting)
             raise ReelError(f"several {kind} feature sets fit {manifest.name}. Choose with --features ID:{choices}")
         if not fitting:
-            remedy = f"Run `reelqa extract --dataset {manifest.name} --data {manifest.root} --features {kind}`."
-            remedy = remedy if kind in KINDS else f"The kinds are {', '.join(KINDS)}; `reelqa cache ls` shows the ids."
-            raise ReelError(f"the cache {self.path} has no {kind} features for {manifest.name}. {remedy}")
+            lack = f"the cache {self.path} has no {kind} features for {manifest.name}"
+            raise ReelError(f"{lack}. {self._how_to_get(manifest, kind)}")
         return fitting[0]
 
+    def _how_to_get(self, manifest: Manifest, kind: str) -> str:
+        specs = [found.spec for found in self.feature_sets() if kind in (found.spec.kind, found.spec.id)]
+        if len(specs) == 1 and (kind == specs[0].id or not specs[0].imported):
+            return how_to_get(self.path, manifest.name, manifest.root, specs)
+        if kind in KINDS:
+            return f"Run `{extract_command(self.path, manifest.name, manifest.root, [kind])}`."
+        return f"The kinds are {', '.join(KINDS)}; `{command(self.path, 'cache', 'ls')}` shows the ids."
+
+    def open_manifests(self) -> tuple[list[Manifest], dict[Path, str]]:
+        """The manifests, damaged ones included, and the folders that this user may not read with the cause."""
+        manifests, faults = [], {}
+        for name in list_names(self.path / "datasets"):
+            folder = self.path / "datasets" / name
+            try:
+                inside = [Manifest(folder / entry) for entry in list_names(folder)]
+            except OSError as error:
+                faults[folder] = f"cannot read {folder}: {error.strerror}"
+                continue
+            for manifest in inside:
+                try:
+                    parts = manifest.parts()
+                except ReelError as error:
+                    faults[manifest.folder] = str(error)
+                    continue
+                if parts and all(is_hidden(part) for part in parts):
+                    faults[manifest.folder] = f"cannot read {parts[0]}: Permission denied"
+                elif parts:
+                    manifests.append(manifest)
+        return manifests, faults
+
     def manifests(self) -> list[Manifest]:
-        found = map(Manifest, sorted(self.path.glob("datasets/*/*/")))
-        return [manifest for manifest in found if manifest.parts("questions")]
+        return self.open_manifests()[0]
 
     def manifest(self, dataset: str | None = None) -> Manifest:
         """The data set called NAME or NAME@FOLDER_ID, or the only one. It never guesses between two folders."""
-        everything = self.manifests()
+        everything, faults = self.open_manifests()
         named = [manifest for manifest in everything if dataset in (None, manifest.name, manifest.ref)]
         if not named:
             held = f"It holds {', '.join(sorted({m.name for m in everything}))}. " if everything else ""
+            hidden = "".join(f"It may be one that is another user's ({cause}). " for cause in list(faults.values())[:1])
+            first = extract_command(self.path, (dataset or "NAME").partition("@")[0])
             raise ReelError(
                 f"the cache {self.path} has no data set{f' {dataset!r}' if dataset else ''}. "
-                f"{held}Run `reelqa extract --dataset {dataset or 'NAME'}` first, or give --cache."
+                f"{held}{hidden}Run `{first}` first, or give another --cache."
             )
         if len(named) > 1 and len({manifest.name for manifest in named}) == 1:
             named = _narrow(named)
         if len(named) > 1:
             names = [manifest.name for manifest in named]
-            choices = "".join(f"\n  {m.ref if names.count(m.name) > 1 else m.name}  ({m.root})" for m in named)
+            choices = "".join(
+                f"\n  {m.ref if names.count(m.name) > 1 else m.name}  ({'damaged' if m.fault else m.root})"
+                for m in named
+            )
             raise ReelError(f"the cache holds several data sets. Choose one with --dataset:{choices}")
         return named[0]
 
@@ -124,6 +177,11 @@ class FeatureCache:
         if not name.strip(".") or "@" in name:
             raise ReelError(f"{name!r} cannot name a data set: use letters, digits, - and _")
         return Manifest(self.path / "datasets" / quote(name, safe="") / (folder_id(root) or "absent"))
+
+    def read_dataset(self, name: str, root: Path | str | None = None) -> Dataset:
+        """Read the folder `root` (default `data/NAME`) as `extract` does: its videos keep their recorded splits."""
+        root = Path("data", name) if root is None else Path(root).expanduser()
+        return self.manifest_of(name, root).read_folder(root)
 
     @contextmanager
     def recording(self, dataset: Dataset) -> Iterator[ManifestWriter]:
@@ -139,10 +197,12 @@ class FeatureCache:
 def _narrow(manifests: list[Manifest]) -> list[Manifest]:
     """Among folders that share a name, set aside those that are certainly not meant or make no difference."""
     default = folder_id(Path("data", manifests[0].name))
+    if meant := [manifest for manifest in manifests if manifest.folder.name == default]:
+        return meant
+    if any(manifest.fault for manifest in manifests):
+        return manifests
     here = {manifest.root for manifest in manifests if manifest.is_here}
-    left = [m for m in manifests if m.folder.name == default] or [
-        m for m in manifests if m.is_here or m.root not in here
-    ]
+    left = [manifest for manifest in manifests if manifest.is_here or manifest.root not in here]
     first, *others = left = sorted(left, key=lambda manifest: not manifest.is_here)
     keys: dict[str, Seen] = dict(first.videos)
     for other in others:  # copies of one folder: moved, or on each machine's own disk
@@ -150,5 +210,5 @@ def _narrow(manifests: list[Manifest]) -> list[Manifest]:
             return left
         if any(keys.setdefault(video, seen).key != seen.key for video, seen in other.videos.items()):
             return left
-    first.videos = keys
+    first.log.videos = keys
     return [first]

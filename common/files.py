@@ -34,6 +34,15 @@ def file_sha256(path: Path | str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def is_readable(path: Path | str) -> bool:
+    """Whether a file or folder is there, and opens for this user."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`. What is written there takes the name `path` only once it is whole."""
@@ -70,6 +79,10 @@ def read_json(path: Path) -> Any:
         raise ReelError(f"{path} is not valid JSON: {error}") from error
 
 
+class NewerFormat(ReelError):
+    """The file may be sound, but this version cannot tell."""
+
+
 def check_format(found: object, newest: int, path: Path) -> None:
     if found not in range(1, newest + 1):
-        raise ReelError(f"{path} has format version {found}, and this reelqa reads up to {newest}. Upgrade reelqa.")
+        raise NewerFormat(f"{path} has format version {found}, and this reelqa reads up to {newest}. Upgrade reelqa.")

@@ -3,14 +3,15 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 LOG_INTERVAL = 30.0  # seconds between progress lines where stderr is a file
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    with suppress(OSError):  # a terminal that was closed must not keep finished work from being saved
+        print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -40,7 +41,10 @@ def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], None
             note(f"{label}: {state}")
 
     if terminal:
-        with bar:
-            yield advance
-    else:
+        bar.start()
+    try:
         yield advance
+    finally:
+        if terminal:
+            with suppress(OSError):
+                bar.stop()

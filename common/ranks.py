@@ -11,6 +11,9 @@ class Rank(NamedTuple):
     world: int = 1
     local: int = 0  # among the ranks of this machine
 
+    def __str__(self) -> str:
+        return f"share {self.number + 1} of {self.world}"
+
     def owns(self, video_id: str) -> bool:
         """Whether a video is in this rank's share. The hash is stable, so ranks agree without talking."""
         return self.world == 1 or int(digest(os.fsencode(video_id)), 16) % self.world == self.number
@@ -21,6 +24,17 @@ def current_rank() -> Rank:
     if "RANK" in env and "WORLD_SIZE" in env:
         return Rank(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
     # Only srun sets the step's task count. A batch script sees SLURM_NTASKS too, but is a single process.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env:
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PROCID" in env and not _in_interactive_shell():
         return Rank(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env.get("SLURM_LOCALID", 0)))
     return Rank()
+
+
+def _in_interactive_shell() -> bool:
+    """Whether this was typed into the shell of `srun --pty bash`, which has the variables of the step's first task.
+
+    An srun started from that shell passes on the terminal's variables too, but its tasks are its own children.
+    """
+    env = os.environ
+    is_the_task = env.get("SLURM_TASK_PID") == str(os.getpid())
+    has_terminal = "SLURM_PTY_PORT" in env or os.isatty(0)
+    return has_terminal and env["SLURM_PROCID"] == "0" and not is_the_task

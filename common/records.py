@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from unicodedata import normalize
 
 SPLITS = ("train", "val", "test")
 FOLDER_FPS = 3  # a folder of frames is a video at this rate, as DramaQA's are
@@ -43,6 +44,15 @@ class Clip(NamedTuple):
     subtitles: tuple[Subtitle, ...] = ()
 
 
+class Seen(NamedTuple):
+    """A video file or frame folder as it was when it was hashed."""
+
+    key: str
+    path: str
+    size: int
+    mtime: int
+
+
 class Question(NamedTuple):
     id: str  # unique within its split
     split: str
@@ -67,6 +77,11 @@ class Dataset:
     questions: list[Question]
     sources: list[str]  # every question, mapping, subtitle and metadata file read, below `root`
     notes: list[str] = field(default_factory=list)  # what the user should know, a sentence each
+    aliases: dict[str, str] = field(default_factory=dict)  # the set's own other names for its videos -> their ids
+    # What the reading found out about the folder, for the cache to remember:
+    contents: dict[str, Seen] = field(default_factory=dict, compare=False)  # of the clips that may have a copy
+    moved: dict[str, str] = field(default_factory=dict, compare=False)  # a video's id -> the id that it had before
+    unnamed: list[str] = field(default_factory=list, compare=False)  # videos that no question names
 
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions if question.split == name]
@@ -77,8 +92,8 @@ class Dataset:
 
 
 def normalise_answer(answer: str) -> str:
-    """The form in which answers are compared: case and spacing make no difference."""
-    return " ".join(answer.lower().split())
+    """The form in which answers are compared: case, spacing and how an accent is encoded make no difference."""
+    return normalize("NFC", " ".join(answer.lower().split()))
 
 
 def is_correct(prediction: str | None, answer: str | None) -> bool:

@@ -1,30 +1,36 @@
 """`extract`: fill the cache with what a data set lacks."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..cache import KINDS, FeatureCache
-from ..common.datasets import default_features, layout, read_dataset
+from ..common.datasets import default_features, layout
 from ..common.errors import ReelError
 from ..common.progress import note
 from ..common.ranks import current_rank
+from ..common.signals import stopping_like_ctrl_c
 from .decoders import TIME_LIMIT
 from .machine import this_machine, wait_for_other_ranks
 from .share import Request, extract_share
 from .specs import PRECISIONS, boxes_spec, clip_spec, i3d_spec
 from .summary import Summary
 
+CLIP_MODEL = "ViT-L-14"
+BOX_MODEL = "resnet152.tv_in1k"
 
+
+@stopping_like_ctrl_c()
 def extract(
     dataset: str,
     data: Path | str | None = None,
     *,
     cache: Path | str | FeatureCache | None = None,
     features: Sequence[str] | None = None,
-    clip_model: Path | str = "ViT-L-14",
+    clip_model: Path | str | None = None,
     i3d_weights: Path | str | None = None,
-    i3d_stride: int = 1,
-    box_model: Path | str = "resnet152.tv_in1k",
+    i3d_stride: int | None = None,
+    box_model: Path | str | None = None,
     precision: str = "auto",
     device: str = "auto",
     workers: int | None = None,
@@ -50,11 +56,24 @@ def extract(
         if value is not None and not value > 0:
             raise ReelError(f"{name} must be above 0, not {value}")
 
-    root = Path("data", dataset) if data is None else Path(data).expanduser()
+    options = {
+        "--clip-model": ("clip", clip_model),
+        "--i3d-weights": ("i3d", i3d_weights),
+        "--i3d-stride": ("i3d", i3d_stride),
+        "--box-model": ("boxes", box_model),
+    }
+    for name, (kind, given) in options.items():
+        if given is not None and kind not in kinds:
+            raise ReelError(
+                f"{name} is for {kind} features: add --features {','.join([*kinds, kind])}, or leave it out"
+            )
+
     store, rank = FeatureCache(cache), current_rank()
-    found = read_dataset(dataset, root, store.manifest_of(dataset, root).clips)
+    found = store.read_dataset(dataset, data)
+    root = found.root
+    no_videos = ReelError(f"{root}: none of the data set's videos are here. {layout(dataset)}")
     if not found.clips:
-        raise ReelError(f"{root}: none of the data set's videos are here. {layout(dataset)}")
+        raise no_videos
     if "boxes" in kinds and not any(person.box for clip in found.clips.values() for person in clip.people):
         raise ReelError(
             f"{root}: the data set has no boxes, so it can have no box features. Leave boxes out of --features, "
@@ -65,9 +84,9 @@ def extract(
             note(text)
 
     specs = {
-        "clip": lambda: clip_spec(str(clip_model), precision),
-        "i3d": lambda: i3d_spec(i3d_weights, i3d_stride),
-        "boxes": lambda: boxes_spec(str(box_model)),
+        "clip": lambda: clip_spec(str(clip_model or CLIP_MODEL), precision),
+        "i3d": lambda: i3d_spec(i3d_weights, 1 if i3d_stride is None else i3d_stride),
+        "boxes": lambda: boxes_spec(str(box_model or BOX_MODEL)),
     }
     request = Request(
         cache=store.path,
@@ -78,12 +97,16 @@ def extract(
         limit=limit,
         time_limit=time_limit,
     )
-    if not scheduler:
+    if scheduler and rank.world > 1:
+        raise ReelError("--scheduler divides the work itself: run it once, not under torchrun or srun")
+    if scheduler:
+        from .cluster import extract_on_cluster
+
+        summary = extract_on_cluster(request, found, scheduler)
+    else:
         summary = extract_share(request, found, rank, this_machine(rank))
         wait_for_other_ranks(rank)
-        return summary
-    if rank.world > 1:
-        raise ReelError("--scheduler divides the work itself: run it once, not under torchrun or srun")
-    from .cluster import extract_on_cluster
-
-    return extract_on_cluster(request, found, scheduler)
+    did_nothing = not (summary.done or summary.cached or summary.failed)
+    if did_nothing and not any(os.path.exists(root / clip.path) for clip in found.clips.values()) and summary.missing:
+        raise no_videos
+    return summary

@@ -10,8 +10,6 @@ from ..common.errors import ReelError
 from .frame_names import frame_names
 from .integrity import check_file
 
-DECODING = 2  # raised whenever some video comes to give other frames, times or pixels
-
 
 def decodes_differently(path: str) -> bool:
     """Whether a video file or frame folder gave other frames, times or pixels in revision 1. False if unreadable.

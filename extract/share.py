@@ -10,18 +10,20 @@ from itertools import chain, islice
 from pathlib import Path
 
 from ..cache import FeatureCache, FeatureSpec, ManifestWriter, feature_key
-from ..cache.keys import stamp
+from ..cache.spec import DECODING
+from ..common.content import HASH_THREADS, stamp
 from ..common.errors import ReelError
+from ..common.files import is_readable
 from ..common.progress import progress
 from ..common.ranks import Rank
 from ..common.records import Clip, Dataset
 from .decoders import Decoders, Job, has_nvdec
 from .integrity import check_file
 from .machine import Machine
+from .revisions import decodes_differently
 from .specs import find_weights
 from .summary import Summary
 
-HASH_THREADS = 8
 HASH_AHEAD = 64  # videos: few enough that the decoder still finds them in the page cache
 NVDEC_VIDEOS = 500  # fewer are done before it has started
 
@@ -65,6 +67,7 @@ def extract_share(
     cache = FeatureCache(request.cache)
     with cache.recording(dataset) as manifest:
         share = Share(request, cache, manifest)
+        share.summary.share = str(rank) if rank.world > 1 else ""
         share.summary.missing += filter(rank.owns, dataset.missing_videos())
         clips = [clip for clip in islice(dataset.clips.values(), request.limit) if rank.owns(clip.id)]
         waiting = [clip for clip in clips if not share.is_cached(clip)]
@@ -80,22 +83,42 @@ class Share:
         self.summary = Summary()
         self._request, self._cache, self._manifest = request, cache, manifest
         self._sets = {spec.kind: cache.feature_set(spec) for spec in request.specs}
+        for features in self._sets.values():
+            features.mend()
+        self._misread: set[str] = set()  # the content of the videos that an earlier decoder got wrong
         # Copies of one video are decoded once, for the first clip that needs their key.
         self._taken: dict[str, dict[str, str]] = {kind: {} for kind in self._sets}
         self._takers: dict[str, tuple[str, ...]] = {}  # for each clip, those decoded for the keys that it lacks
 
+    def _keys(self, clip: Clip, content: str) -> dict[str, str]:
+        return {kind: feature_key(features.spec, content, clip.people) for kind, features in self._sets.items()}
+
     def _lacking(self, clip: Clip, content: str) -> dict[str, str]:
-        keys = {kind: feature_key(features.spec, content, clip.people) for kind, features in self._sets.items()}
-        return {kind: key for kind, key in keys.items() if key not in self._sets[kind]}
+        oldest = DECODING if content in self._misread else 1
+        keys = self._keys(clip, content)
+        return {kind: key for kind, key in keys.items() if self._sets[kind].decoding_of(key) < oldest}
+
+    def _needs_check(self, clip: Clip, content: str) -> bool:
+        """Whether its rows come from an earlier decoder, and nobody has looked whether that one got it right."""
+        decodings = (self._sets[kind].decoding_of(key) for kind, key in self._keys(clip, content).items())
+        return any(0 < decoding < DECODING for decoding in decodings) and not self._manifest.is_checked(content)
 
     def is_cached(self, clip: Clip) -> bool:
         content = self._manifest.remembered(clip)
-        return content is not None and not self._lacking(clip, content)
+        if content is None or self._lacking(clip, content):
+            return False
+        return not (self._needs_check(clip, content) and is_readable(self._manifest.path(clip)))
 
     def _identify(self, clip: Clip) -> tuple[tuple[int, int], str]:
         path = self._manifest.path(clip)
         check_file(path)
-        return stamp(path), self._manifest.remembered(clip) or self._manifest.identify(clip)
+        before, content = stamp(path), self._manifest.identify(clip)
+        if self._needs_check(clip, content):
+            if decodes_differently(path):
+                self._misread.add(content)
+            else:
+                self._manifest.note_checked(content)
+        return before, content
 
     def _identified(self, clips: list[Clip], pool: ThreadPoolExecutor) -> Iterator[tuple[Clip, Future]]:
         ahead: deque[tuple[Clip, Future]] = deque()

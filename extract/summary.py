@@ -14,6 +14,7 @@ class Summary:
     cached: int = 0  # before this run, or copies of another video in it
     failed: dict[str, str] = field(default_factory=dict)  # video id -> cause
     missing: list[str] = field(default_factory=list)  # named by questions, and neither on disk nor cached
+    share: str = field(default="", compare=False)  # of one rank among several, such as "share 1 of 4"
 
     def __add__(self, other: Self) -> "Summary":
         return Summary(
@@ -24,6 +25,8 @@ class Summary:
         lines = [f"{self.done:,} done, {self.cached:,} cached, {len(self.failed):,} failed"]
         if self.missing:
             lines[0] += f", {len(self.missing):,} missing"
+        if self.share:
+            lines[0] += f" ({self.share})"
         lines += [f"failed: {video}: {cause}" for video, cause in sorted(self.failed.items())]
         if self.missing:
             lines.append(f"missing: {some(sorted(self.missing), MISSING_SHOWN)}")

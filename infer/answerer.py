@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..cache import FeatureCache, Rows
-from ..cache.keys import stamp
+from ..common.content import stamp
 from ..common.datasets import clip_beside, read_people, read_subtitles
 from ..common.errors import ReelError
 from ..common.limits import check_question
@@ -38,6 +38,7 @@ class Answer:
     confidence: float
     candidates: list[Candidate]  # the likeliest first, each with its confidence
     lacking: list[str]  # inputs that the run was trained on, and this video does not have
+    shortened: bool = False  # whether the question, or what the model read of the video, was cut to fit
 
     def __str__(self) -> str:
         others = ", ".join(f"{text} {confidence:.0%}" for text, confidence in self.candidates[1:])
@@ -64,6 +65,7 @@ class Answerer:
         self._device, self._cache = device, cache
         self._rows = lru_cache(REMEMBERED_VIDEOS)(self._extract)
         self._frames = lru_cache(2)(lambda path, _: sample_frames(path, FRAMES))
+        self._corpus: Corpus | None = None
         self._lock = threading.Lock()
 
     @classmethod
@@ -105,8 +107,8 @@ class Answerer:
             if prediction.shortened:
                 note(f"The input for {question.text[:40]!r} was shortened to fit the model.")
         return [
-            Answer(text, prediction.answer, prediction.candidates[0].probability, prediction.candidates, lacking)
-            for text, prediction in zip(questions, predictions, strict=True)
+            Answer(text, made.answer, made.candidates[0].probability, made.candidates, lacking, made.shortened)
+            for text, made in zip(questions, predictions, strict=True)
         ]
 
     def explain(self, video: Location, question: str, candidates: Sequence[str] = ()) -> Trace:
@@ -128,10 +130,6 @@ class Answerer:
     @cached_property
     def _extractor(self) -> Extractor:
         return Extractor(self.run.features, self._device)
-
-    @cached_property
-    def _corpus(self) -> Corpus:
-        return run_corpus(self.run, self._cache)
 
     def _extract(self, path: Path, people: tuple[Person, ...], version: tuple[int, int]) -> dict[str, Rows]:
         """`version` only keeps a changed file from being taken for the one remembered."""
@@ -158,18 +156,36 @@ class Answerer:
         )
         return Subject(videos, Question("", "", clip.id, ""), path)
 
-    def _cached(self, video: str) -> Subject:
-        unknown = f"{video}: no such file or folder, and no video with this id in {self.run.dataset}"
+    def _cached(self, name: str) -> Subject:
+        unknown = f"{name}: no such file or folder, and no video of this name in {self.run.dataset}"
         try:
-            corpus = self._corpus
+            corpus = self._current_corpus(name)
         except ReelError as error:
             raise ReelError(f"{unknown} ({error})") from error
-        blank = corpus.with_shots(Question("", "", video, ""))
         clips = corpus.dataset.clips
-        if not all(clip in clips and all(clip in found for found in corpus.features) for clip in blank.clip_ids):
+        video = corpus.names.find(name, corpus.dataset.name) or name
+        blank = corpus.with_shots(Question("", "", video, ""))
+        if not all(clip in clips for clip in blank.clip_ids):
             raise ReelError(unknown)
-        path = corpus.dataset.root / clips[video].path if video in clips else None
-        return Subject(corpus.videos, blank, path if path and path.exists() else None)
+        if video in clips and video != name:
+            place, folder = corpus.dataset.root / clips[video].path, os.path.dirname(name)
+            if os.path.isdir(folder) and os.path.realpath(folder) != os.path.realpath(place.parent):
+                raise ReelError(f"{name}: no such file or folder. For the cached video {place}, give its id, {video}.")
+        if changed := [clip for clip in blank.clip_ids if corpus.has_changed(clip)]:
+            file = corpus.dataset.root / clips[changed[0]].path
+            raise ReelError(f"{file} has changed since it was extracted. Give that path. Or: {corpus.how_to_extract()}")
+        if not corpus.has_features(blank):
+            raise ReelError(f"{video} of {corpus.dataset.name} is not extracted. {corpus.how_to_extract()}")
+        return Subject(corpus.videos, blank, corpus.file_of(video) if video in clips else None)
+
+    def _current_corpus(self, name: str) -> Corpus:
+        """The one kept from earlier questions, unless it lacks this video as it is now: `extract` may have run."""
+        if corpus := self._corpus:
+            blank = corpus.with_shots(Question("", "", corpus.names.find(name, corpus.dataset.name) or name, ""))
+            if corpus.has_features(blank) and not any(map(corpus.has_changed, blank.clip_ids)):
+                return corpus
+        self._corpus = run_corpus(self.run, self._cache)
+        return self._corpus
 
     def _lacking(self, subject: Subject) -> list[str]:
         clips = [subject.videos.clips[clip] for clip in subject.blank.clip_ids]

@@ -21,6 +21,8 @@ def _answer_html(answer: Answer) -> str:
     others = ", ".join(f"{text} {confidence:.0%}" for text, confidence in answer.candidates[1:])
     lacking = ", ".join(name.partition(" (")[0] for name in answer.lacking)
     asides = [f"next: {others}"] * bool(others) + [f"This run was trained with {lacking}; none given."] * bool(lacking)
+    if answer.shortened:
+        asides.append("The input was too long for this run, so the model read only a part of it.")
     return (
         f'<p class="answer">{html.escape(answer.question)}<br><b>{html.escape(answer.answer)}</b> '
         f"{answer.confidence:.0%}"

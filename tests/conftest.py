@@ -47,3 +47,15 @@ def toy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
     features = make_toy(folder / "data", folder / "cache")
     return SimpleNamespace(root=folder / "data", cache=folder / "cache", features=features)
+
+
+@pytest.fixture
+def pets(tmp_path, monkeypatch):
+    """The folder of a set whose videos are text files. Its path needs quoting."""
+    from text_videos import use_text_videos
+
+    use_text_videos(monkeypatch)
+    (home := tmp_path / "my work").mkdir()
+    monkeypatch.chdir(home)
+    (home / "data/pets").mkdir(parents=True)
+    return home / "data/pets"

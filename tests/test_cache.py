@@ -135,15 +135,16 @@ def test_damaged_rows_are_found_refused_and_replaced(cache, tmp_path):
         np.testing.assert_array_equal(cache.features()[video], values.astype("f2"))
 
 
-def test_a_cut_shard_and_a_damaged_manifest_are_set_aside(cache):
-    path, part = shard_of(cache), cache.manifest().parts("videos")[0]
+def test_a_cut_shard_is_set_aside_and_a_damaged_manifest_restored(cache):
+    path, part = shard_of(cache), cache.manifest().parts("videos")[-1]
     path.write_bytes(path.read_bytes()[:-100])
     part.write_bytes(part.read_bytes().replace(b"train1", b"train9"))
-    with pytest.raises(ReelError, match="is damaged"):
+    with pytest.raises(ReelError, match="has no clip features"):
         cache.features()
     assert len(upkeep.verify(cache).problems) == 2
-    assert not upkeep.verify(cache).problems
-    assert [reason for _, reason in upkeep.garbage(cache)] == ["set aside as damaged"] * 2
+    [still] = upkeep.verify(cache).problems
+    assert "8 videos of toy lack their rows" in still
+    assert [reason for _, reason in upkeep.garbage(cache)] == ["set aside as damaged"]
 
 
 def test_gc_shows_first_and_spares_what_is_needed(cache, tmp_path):
@@ -206,12 +207,15 @@ def test_several_fitting_feature_sets_are_listed(cache, tmp_path):
     assert list(cache.features("toy", other.id)) == ["val0"]
 
 
-def test_unknown_format_versions_are_refused(cache):
-    with h5py.File(shard_of(cache), "r+") as file:
-        file.attrs["format"] = 2
-    with pytest.raises(ReelError, match="format version 2"):
-        Shard(shard_of(cache))
-    spec = shard_of(cache).with_name("spec.json")
-    spec.write_text(spec.read_text().replace('"format": 1', '"format": 7'))
+def test_unknown_format_versions_are_refused_and_left_alone(cache, tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("reelqa.cache.shard.FORMAT", 7)
+        newer = written(tmp_path / "newer", {"00" * 16: rows(2)})
     with pytest.raises(ReelError, match="format version 7"):
-        cache.features()
+        Shard(newer)
+    spec = shard_of(cache).with_name("spec.json")
+    spec.write_text(spec.read_text().replace('"format": 2', '"format": 7'))
+    with pytest.raises(ReelError, match="format version 7"):
+        cache.feature_set(SPEC)
+    for either in cache, FeatureCache(tmp_path / "newer"):
+        assert "format version 7" in str(upkeep.verify(either)) and not upkeep.garbage(either)

@@ -139,6 +139,20 @@ def test_a_mistake_is_one_message(run, arguments, message):
     assert message in reelqa(*(run if part == "RUN" else part for part in arguments), status=1).stderr
 
 
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("train --dataset a --dataset b", "--dataset is given more than once"),
+        ("extract --dataset a --features clip --features i3d", "list its values with commas"),
+        ("cache export --out a.npz --out b.npz", "--out is given more than once"),
+        ("train --set seed=1 --set seed=2", "seed is given twice"),
+        ("train --epochs 3 --set epochs=4", "disagree"),
+    ],
+)
+def test_two_values_for_one_option_are_refused(arguments, message):
+    assert message in reelqa(*arguments.split(), status=2).stderr
+
+
 def test_a_damaged_video_is_all_that_the_next_extract_redoes(run, clip_model, tmp_path):
     cache = shutil.copytree("cache", tmp_path / "cache")
     shard = max(cache.glob("features/*/*.h5"), key=os.path.getsize)

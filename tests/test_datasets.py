@@ -43,7 +43,7 @@ def test_tgif_holds_out_val_and_reads_only_frameqa(tmp_path):
     assert {id: clip.path for id, clip in dataset.clips.items()} == {"g200": "x/gifs/g200.GIF"}
     assert len(dataset.missing_videos()) == 203
     assert len(dataset.sources) == 2
-    assert "hold out" in dataset.notes[0]
+    assert "hold out" in dataset.notes[-1]
     assert "giveaway" not in repr(dataset)
 
 

@@ -20,7 +20,9 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from text_videos import make_set
 from tiny_backbones import make_clip, make_i3d, make_timm
+from toy import store
 from videos import decode_all, numbered, write_clips, write_folder, write_gif, write_video
 
 from reelqa.cache import FeatureCache, FeatureSpec, feature_set
@@ -256,8 +258,10 @@ def test_an_extractor_refuses_features_that_it_cannot_reproduce(tmp_path, clips,
     ("options", "message"),
     [
         ({"features": ["flow"]}, "unknown kind"),
-        ({"features": ["boxes"]}, "has no boxes"),
-        ({"features": ["i3d"], "i3d_weights": "absent.pt"}, "do not exist"),
+        ({"features": ["clip", "boxes"]}, "has no boxes"),
+        ({"i3d_stride": 2}, "--i3d-stride is for i3d features: add --features clip,i3d"),
+        ({"features": ["i3d"]}, "--clip-model is for clip features"),
+        ({"features": ["clip", "i3d"], "i3d_weights": "absent.pt"}, "do not exist"),
         ({"precision": "int4"}, "unknown precision"),
         ({"device": "tpu"}, "unknown device"),
         ({"workers": 0}, "--workers must be above 0"),
@@ -380,6 +384,33 @@ def test_two_ranks_fill_the_cache_with_no_video_twice(videos, undisturbed, clip_
     assert result.returncode and len(done) == 2 and sum(done) == CLIPS and min(done) > 0, result.stderr
     assert times_stored(None) == times_stored(undisturbed)
     assert_same_features(None, undisturbed)
+
+
+def test_only_the_videos_that_an_earlier_decoder_misread_are_redone(videos, clip_model, monkeypatch):
+    for name, frame in zip(["0.0", "0.25", "0.5"], numbered(3), strict=True):
+        write_folder(videos / "decimals", [frame], f"{name}.png")
+    shutil.copytree(videos / "decimals", videos / "deleted")
+    write_folder(videos / "deleted", numbered(1), "0.75.png")
+    old = {name: np.ones((16, 32)) for name in ["decimals", "deleted", *map(str, range(CLIPS))]}
+    with monkeypatch.context() as earlier:
+        earlier.setattr("reelqa.cache.shard.DECODING", 1)
+        store(videos, None, "own", clip_spec(clip_model), old)
+    shutil.rmtree(videos / "deleted")
+    assert (FeatureCache().features()["decimals"] == 1).all()
+    assert extract("own", videos, clip_model=clip_model) == Summary(done=1, cached=CLIPS + 1)
+    assert [video for video, values in FeatureCache().features().items() if (values != 1).any()] == ["decimals"]
+    monkeypatch.setattr(share, "decodes_differently", None)  # each video is looked at once
+    assert extract("own", videos, clip_model=clip_model) == Summary(cached=CLIPS + 2)
+
+
+def test_a_shell_from_srun_is_one_process_and_a_real_rank_says_its_share(pets, monkeypatch):
+    make_set(pets)
+    step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": "1"}
+    for name, value in step.items():
+        monkeypatch.setenv(name, value)
+    assert str(extract("pets")) == "20 done, 0 cached, 0 failed"
+    monkeypatch.setenv("SLURM_TASK_PID", str(os.getpid()))  # started by another srun, from that shell
+    assert re.fullmatch(r"0 done, \d cached, 0 failed \(share 1 of 4\)", str(extract("pets")))
 
 
 def test_the_number_of_ranks_may_change(clips, clip_model, monkeypatch):

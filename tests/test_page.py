@@ -2,11 +2,16 @@
 
 import random
 import shutil
+import signal
+import threading
 
 import pytest
+from click.testing import CliRunner
+from gradio_client import Client, handle_file
 from playwright.sync_api import expect, sync_playwright
 from toy import FAST, write_questions
 
+from reelqa.cli import main
 from reelqa.extract import extract
 from reelqa.infer import Answerer
 from reelqa.infer.drawing import draw_clip
@@ -81,3 +86,31 @@ def test_a_generator_gets_its_sentence_and_the_frames(folder, gpt2):
     answerer = Answerer.load(train("gpt2", out=folder / "writer", cache=folder / "cache", settings=settings))
     shown, picture = respond(answerer, str(folder / "new.gif"), QUESTION, None, None)
     assert "&lt;b id=mine&gt;" in shown and "%" in shown and picture.width == 1000
+
+
+def test_the_page_says_what_it_cut_and_deletes_uploads_when_its_terminal_closes(folder, roberta, tmp_path, monkeypatch):
+    settings = FAST | {"language_model": roberta, "epochs": 1}
+    run = train(out=folder / "paper", cache=folder / "cache", recipe="paper", settings=settings)
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(uploads := tmp_path / "uploads"))
+    shown, held = [], []
+
+    def visit(address):
+        try:
+            client = Client(address, verbose=False, download_files=False)
+            for question in QUESTION[-13:], "the " * 60 + QUESTION:
+                shown.append(client.predict(handle_file(folder / "new.gif"), question, None, None, api_name="/ask")[0])
+            held.extend(uploads.rglob("*.gif"))
+            client.close()
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGHUP)
+
+    def serve_a_visitor(*arguments):
+        app = serve(*arguments)
+        assert signal.getsignal(signal.SIGHUP) != signal.SIG_DFL  # which would end the tests
+        threading.Thread(target=visit, args=[app.local_url]).start()
+        return app
+
+    monkeypatch.setattr("reelqa.infer.page.serve", serve_a_visitor)
+    assert CliRunner().invoke(main, ["serve", str(run.folder)], catch_exceptions=False).exit_code == 0
+    assert ["only a part" in answer for answer in shown] == [False, True]
+    assert held and not list(uploads.rglob("*.gif"))

@@ -1,13 +1,18 @@
 """A data set's questions joined with its cached features."""
 
+import os
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 from ..cache import FeatureCache, Features, Manifest
+from ..cache.advice import how_to_get
 from ..cache.keys import imported_key
+from ..common.datasets import video_names
 from ..common.datasets.files import some
+from ..common.datasets.videos import VideoNames
 from ..common.errors import ReelError
-from ..common.files import json_digest
+from ..common.files import is_readable, json_digest
 from ..common.records import Dataset, Question
 from .videos import Videos
 
@@ -15,7 +20,7 @@ from .videos import Videos
 class Corpus:
     def __init__(self, cache: FeatureCache, manifest: Manifest, dataset: Dataset, features: Sequence[str]) -> None:
         """`features` are kinds or feature set ids."""
-        self.manifest = manifest
+        self.cache, self.manifest = cache, manifest
         self.dataset = dataset
         self.features: list[Features] = [cache.select(manifest, name, dataset.clips) for name in features]
         self.videos = Videos.cached(dataset.clips, self.features)
@@ -44,21 +49,53 @@ class Corpus:
         """A new question that names a scene is about the shots that the set's own questions name."""
         return question._replace(shots=question.shots or self._scenes.get(question.video, ()))
 
+    @cached_property
+    def names(self) -> VideoNames:
+        return video_names(self.dataset)
+
+    def has_changed(self, video: str) -> bool:
+        """Whether a video's file is at hand, and is no longer the one that was extracted."""
+        clip, recorded = self.dataset.clips[video], self.manifest.videos.get(video)
+        now = self.manifest.contents.recognise([clip]).get(video)
+        return recorded is not None and (now is None or now.key != recorded.key)
+
+    def file_of(self, video: str) -> Path | None:
+        """A video's file or frame folder, if it is at hand, readable and unchanged."""
+        path = self.dataset.root / self.dataset.clips[video].path
+        return path if is_readable(path) and not self.has_changed(video) else None
+
+    def how_to_extract(self) -> str:
+        return how_to_get(self.cache.path, self.dataset.name, self.dataset.root, [f.spec for f in self.features])
+
     def require_features(self, questions: Sequence[Question], remedy: str = "") -> None:
         lacking = [question for question in questions if not self.has_features(question)]
-        if videos := sorted({question.video for question in lacking}):
-            name = self.dataset.name
-            remedy = remedy or f"Run `reelqa extract --dataset {name} --data {self.dataset.root}`."
-            raise ReelError(
-                f"features are missing for {len(videos):,} videos of {name} ({some(videos, 3)}), which have "
-                f"{len(lacking):,} of the {len(questions):,} questions. {remedy} "
-                "Or go on with --skip-missing: in a score, questions without features count as wrong."
-            )
+        if not (videos := sorted({question.video for question in lacking})):
+            return
+        clips, root = self.dataset.clips, self.dataset.root
+        needed = sorted({clip for question in lacking for clip in question.clip_ids} - self._usable)
+        causes = []
+        if changed := [clip for clip in needed if clip in clips and self.has_changed(clip)]:
+            causes.append(f"Changed since they were extracted: {some(changed)}.")
+        absent = [clip for clip in needed if clip not in clips or not os.path.exists(root / clips[clip].path)]
+        if absent and not remedy:
+            causes.append(f"Not in {root}, where they must be first: {some(absent)}.")
+        advice = " ".join([*causes, remedy or self.how_to_extract()])
+        raise ReelError(
+            f"features are missing for {len(videos):,} videos of {self.dataset.name} ({some(videos)}), which have "
+            f"{len(lacking):,} of the {len(questions):,} questions. {advice} "
+            "Or go on with --skip-missing: in a score, questions without features count as wrong."
+        )
 
     def fingerprints(self, question: Question) -> set[str]:
-        """What recognises a question's videos in any data set: their content or, where that is unknown, their ids."""
-        seen = self.manifest.videos
-        return {seen[clip].key if clip in seen else imported_key(clip) for clip in question.clip_ids}
+        """What recognises a question's videos in any data set: their content and, where imported, their ids."""
+        seen, imported = self.manifest.contents.seen, [found for found in self.features if found.spec.imported]
+        marks = set()
+        for clip in question.clip_ids:
+            own = {found.stored[clip] for found in imported if clip in found.stored}
+            if clip in seen:
+                own.add(seen[clip].key)
+            marks |= own or {imported_key(clip)}
+        return marks
 
     def questions_digest(self) -> str:
         """Recognises the training questions in another cache."""

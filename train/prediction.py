@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ..cache import FeatureCache
+from ..cache.advice import how_to_get
+from ..common.datasets import read_questions
 from ..common.errors import ReelError
 from ..common.files import write_bytes
 from ..common.records import Question
+from .asked_videos import cached_video_finder, how_to_answer
 from .corpus import Corpus
 from .head import Head, Prediction
 from .parallel import shared_map
@@ -28,7 +31,10 @@ def run_corpus(run: Run, cache: FeatureCache, dataset: str | None = None) -> Cor
     data = manifest.dataset()
     for spec in run.features:
         if not cache.fitting(manifest, spec.id, data.clips):
-            raise ReelError(f"{run.folder} needs {spec} for {name}, and {cache.path} lacks them. Run `reelqa extract`.")
+            remedy = how_to_get(cache.path, manifest.name, manifest.root, run.features)
+            if spec.imported:
+                remedy = f"They were imported for {spec.settings['imported']['dataset']}, and serve no other set."
+            raise ReelError(f"{run.folder} needs {spec}, and {cache.path} has none for {manifest.name}. {remedy}")
     corpus = Corpus(cache, manifest, data, [spec.id for spec in run.features])
     if not (dataset or own or corpus.questions_digest() == run.questions_digest):
         raise ReelError(
@@ -63,7 +69,7 @@ def answer_all(
     """None where a question's video has no features. Under torchrun, each question is answered by one rank."""
     usable = list(filter(corpus.has_features, questions))
     if not usable:
-        raise ReelError(f"none of the {len(questions):,} questions has features: run `reelqa extract` first")
+        raise ReelError(f"none of the {len(questions):,} questions has features. {corpus.how_to_extract()}")
     made = iter(shared_map(lambda share: calibrated(run, head, share, corpus.videos, decoding), usable))
     return [next(made) if corpus.has_features(question) else None for question in questions]
 
@@ -104,8 +110,6 @@ def predict(
     skip_missing: bool = False,
 ) -> list[dict[str, Any]]:
     """Answer a file of questions about cached videos. `out` is a new file that ends in .jsonl or .csv."""
-    from ..common.datasets import read_questions
-
     write = None
     if out is not None:
         if not (write := {".jsonl": json_lines, ".csv": _csv}.get(Path(out).suffix.lower())):
@@ -114,9 +118,13 @@ def predict(
             raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
     run = Run.open(run)
     corpus = run_corpus(run, FeatureCache(cache), dataset)
-    asked = [corpus.with_shots(question) for question in read_questions(Path(questions), corpus.dataset.clips)]
+    file = Path(questions)
+    find_video = cached_video_finder(corpus, file, run.folder)
+    asked = [corpus.with_shots(question) for question in read_questions(file, find_video)]
     if not skip_missing:
-        corpus.require_features(asked, "For new videos, extract their folder under a name and give that --dataset.")
+        are_new = any(clip not in corpus.dataset.clips for question in asked for clip in question.clip_ids)
+        remedy = f"For new videos in {file.resolve().parent}: {how_to_answer(corpus, file, run.folder)}"
+        corpus.require_features(asked, remedy if are_new else "")
     rows = list(map(row, asked, answer_all(run, run.load(device), corpus, asked, decoding)))
     if out and write:
         write_bytes(Path(out), write(rows).encode(errors="replace"))

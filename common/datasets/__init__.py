@@ -9,18 +9,23 @@ from .activitynet import ActivityNet
 from .check import check_dataset
 from .dramaqa import DramaQa
 from .files import some
+from .history import History
 from .msrvtt import Msrvtt
 from .msvd import Msvd
 from .nextqa import NextQa
-from .own import OwnSet
+from .own import EmptyFolder, OwnSet
+from .people import read_people
 from .questions import read_questions
 from .reader import Reader
-from .side_files import clip_beside, find_clips, read_people, read_subtitles
+from .side_files import clip_beside, find_clips
+from .subtitles import read_subtitles
 from .tgif import Tgif
-from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES
+from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES, VideoNames
 
 __all__ = [
     "FRAME_SUFFIXES",
+    "EmptyFolder",
+    "History",
     "READERS",
     "VIDEO_SUFFIXES",
     "check_dataset",
@@ -32,6 +37,8 @@ __all__ = [
     "read_people",
     "read_questions",
     "read_subtitles",
+    "reader_of",
+    "video_names",
 ]
 
 READERS: dict[str, type[Reader]] = {
@@ -44,10 +51,17 @@ READERS: dict[str, type[Reader]] = {
 }
 
 
-def read_dataset(name: str, root: Path, known: Mapping[str, Clip] | None = None) -> Dataset:
+def reader_of(name: str) -> type[Reader]:
+    return READERS.get(name, OwnSet)
+
+
+def read_dataset(
+    name: str, root: Path, known: Mapping[str, Clip] | None = None, history: History | None = None
+) -> Dataset:
     """Read the set in `root`, with its final splits. A name that is not in READERS is the user's own set.
 
     `known` are clips from an earlier reading; they stand in for videos that have since been moved away.
+    `FeatureCache.read_dataset` gives both them and the `history`, by which videos keep their splits.
     """
     if not root.is_dir():
         beside = sorted(path.name for path in root.parent.glob("[!.]*/"))
@@ -55,13 +69,18 @@ def read_dataset(name: str, root: Path, known: Mapping[str, Clip] | None = None)
         problem = "this is a file; give the folder that holds it" if root.exists() else f"no such folder{hint}"
         published = "" if name in READERS else f"\nThe published sets are named {', '.join(READERS)}."
         raise ReelError(f"{root}: {problem}. {layout(name)}{published}")
-    return READERS.get(name, OwnSet)(name, root, known or {}).read()
+    return reader_of(name)(name, root, known or {}, history or History()).read()
+
+
+def video_names(dataset: Dataset) -> VideoNames:
+    """Finds a data set's videos by any name that its own question files could use."""
+    return VideoNames(dataset.clips, lambda name: reader_of(dataset.name).spellings(name, dataset.aliases))
 
 
 def layout(name: str) -> str:
     """What the set's folder should hold."""
-    return READERS.get(name, OwnSet).describe(name)
+    return reader_of(name).describe(name)
 
 
 def default_features(name: str) -> tuple[str, ...]:
-    return READERS.get(name, OwnSet).features
+    return reader_of(name).features

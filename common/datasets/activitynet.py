@@ -1,11 +1,13 @@
 """ActivityNet-QA, which keeps questions and answers in separate files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..errors import ReelError
+from .columns import Columns
 from .questions import ASKED, HEADINGS
 from .reader import Reader
-from .tables import Columns, Row, read_rows
+from .tables import Row
+from .videos import stem
 
 TYPES = ("motion", "spatial", "temporal", "yes/no", "color", "object", "location", "number", "other")
 
@@ -17,7 +19,9 @@ class ActivityNet(Reader):
     question_files = ("{split}_q", "{split}")
     types = {str(number): name for number, name in enumerate(TYPES)}
 
-    def stems(self, name: str) -> tuple[str, ...]:
+    @classmethod
+    def spellings(cls, name: str, aliases: Mapping[str, str]) -> tuple[str, ...]:
+        name = stem(name)
         bare = name.removeprefix("v_") if len(name) != 11 else name  # a YouTube id has 11 characters, and may start v_
         return f"v_{bare}", bare
 
@@ -30,9 +34,9 @@ class ActivityNet(Reader):
             raise self.misshapen(f"{path} has no {split}_a.json")
         answers = {}
         if answer_files:
-            answer_path = self.root / self.choose(answer_files, f"{split} answers")
-            answers = {row["id"]: row for _, row in read_rows(answer_path, Columns(HEADINGS, ("id", "answer")))}
-        for where, row in read_rows(self.root / path, ASKED):
+            answer_path = self.choose(answer_files, f"{split} answers")
+            answers = {row["id"]: row for _, row in self.table(answer_path, Columns(HEADINGS, ("id", "answer")))}
+        for where, row in self.table(path, ASKED):
             if answer_files and row.get("id") not in answers:
-                raise ReelError(f"{where}: {answer_path.name} has no answer to question {row.get('id')}")
+                raise ReelError(f"{where}: {answer_path} has no answer to question {row.get('id')}")
             yield where, row | answers.get(row.get("id", ""), {})

@@ -18,8 +18,8 @@ def check_dataset(dataset: Dataset) -> str:
     ]
     if dataset.questions:
         lines += ["", _splits(dataset, set(missing)), ""]
-        if not overlaps(dataset.questions):
-            lines.append("No video is in more than one split.")
+        if not overlaps(dataset.questions, {video: seen.key for video, seen in dataset.contents.items()}):
+            lines.append("No video is in more than one split, and no copy of one.")
     else:
         lines.append("There are no questions: every video can be extracted, but nothing can be trained.")
     return "\n".join(lines + [f"Note: {note}" for note in dataset.notes])

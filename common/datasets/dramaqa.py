@@ -8,12 +8,14 @@ from typing import Any
 from ..errors import ReelError
 from ..limits import check_question
 from ..records import FOLDER_FPS, Box, Clip, Person, Question, Subtitle
-from .files import expecting, read_json
+from .columns import unread_notes
+from .files import expecting, read_json, tidy
+from .people import box_or_none
 from .reader import Reader
-from .side_files import box_or_none
 from .videos import FRAME_SUFFIXES
 
 SHOT_FOLDER = re.compile(r"(?:^|/)(AnotherMissOh\d\d)/(\d{3})/(\d{4})/$")
+KEYS = {"qid", "que", "answers", "correct_idx", "vid", "videoType", "shot_contained", "q_level_mem", "q_level_logic"}
 
 
 class DramaQa(Reader):
@@ -28,7 +30,8 @@ class DramaQa(Reader):
 
     @cached_property
     def found(self) -> dict[str, Clip]:
-        shots = {"_".join(match.groups()): folder for folder in self.listing if (match := SHOT_FOLDER.search(folder))}
+        names = ((name, folder) for folder in self.listing for name in self.listing.names_of(folder))
+        shots = {"_".join(match.groups()): folder for name, folder in names if (match := SHOT_FOLDER.search(name))}
         return {id: Clip(id, folder[:-1]) for id, folder in shots.items() if self.frames(folder)}
 
     def frames(self, folder: str) -> list[str]:
@@ -53,6 +56,7 @@ class DramaQa(Reader):
             if question.id in questions:
                 question = question._replace(id=f"{question.id}_{number}")
             questions[question.id] = question
+        self.notes += unread_notes(path, (key for record in records for key in record if key not in KEYS))
         return list(questions.values())
 
     def question(self, record: dict[str, Any], split: str) -> Question:
@@ -109,7 +113,7 @@ class DramaQa(Reader):
 
 
 def _tidy(text: str | None) -> str:
-    return " ".join((text or "").split())
+    return tidy(text or "")
 
 
 def _label(text: str | None) -> str:

@@ -1,18 +1,14 @@
-"""Listing a data set's folder, and turning its files into text."""
+"""Turning a data set's files into text, and picking files from a listing."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from ..errors import ReelError
 from ..limits import MAX_TEXT_FILE_BYTES
-
-# Unicode, and what Windows and Excel write for Western languages. Given every code page to choose from, the detector
-# reads one accent in a short English file as Central European or Arabic.
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 # File names by folder. A folder is written "" or "a/b/", so that folder + name is a path below the root.
 Listing = dict[str, list[str]]
@@ -30,16 +26,22 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
+    import chardet
 
     with reading(path):
-        # threshold: rows of ids and numbers look like noise to the detector, which must not refuse them for that.
-        matches = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False)
-    if not matches:
-        raise ReelError(f"{path}: this is not text in a known encoding; save it as UTF-8")
-    # Not `best()`, which ranks by how much like prose the result is and so turns a UTF-8 "3×4" into "3Ã—4".
-    match = min(matches, key=lambda match: match.encoding == "cp1252")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+        data = path.read_bytes()
+    # Among the DOS, Mac and ISO code pages too, one accent or pound sign in a short English file is often misread.
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(data, max_bytes=MAX_TEXT_FILE_BYTES, encoding_era=era, prefer_superset=True)
+    try:
+        return data.decode(found["encoding"] or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise ReelError(f"{path}: this is not text in a known encoding; save it as UTF-8") from None
+
+
+def tidy(text: str) -> str:
+    """With single spaces, and one spelling of each accent: macOS writes accents apart from their letters."""
+    return normalize("NFC", " ".join(text.split()))
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
@@ -65,31 +67,6 @@ def expecting(form: str, where: object) -> Iterator[None]:
         raise ReelError(f"{where}: expected {form}, but {error} is missing") from None
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise ReelError(f"{where}: expected {form} ({error})") from None
-
-
-def list_folder(root: Path) -> Listing:
-    """Every file below `root`, through links, without hidden files and the litter of macOS and Office."""
-    listing: Listing = {}
-    pending: list[tuple[str, frozenset[str]]] = [("", frozenset())]
-    while pending:
-        folder, parents = pending.pop()
-        real = os.path.realpath(os.path.join(root, folder))
-        if real in parents:  # a link that leads back up
-            continue
-        names = listing[folder] = []
-        try:
-            with os.scandir(real) as entries:
-                for entry in entries:
-                    if entry.name.startswith((".", "~$", "__MACOSX", "lost+found")):
-                        continue
-                    if entry.is_dir():
-                        pending.append((f"{folder}{entry.name}/", parents | {real}))
-                    else:
-                        names.append(entry.name)
-        except OSError as error:
-            raise ReelError(f"{root / folder}: {error.strerror}") from None
-        names.sort()
-    return dict(sorted(listing.items()))
 
 
 def files_ending(listing: Listing, suffixes: tuple[str, ...]) -> list[str]:

@@ -14,9 +14,11 @@ class Msvd(Reader):
     )
     question_files = ("{split}_qa", "{split}")
     video_suffix = ".avi"
+    number_prefix = "vid"
 
     @cached_property
-    def youtube_names(self) -> dict[str, str]:
+    def aliases(self) -> dict[str, str]:
+        """From vid1 to its YouTube name."""
         paths = self.files_named("youtube_mapping")
         if not paths:
             if self.found and not any(id.removeprefix("vid").isdigit() for id in self.found):
@@ -32,7 +34,3 @@ class Msvd(Reader):
             elif words:
                 raise ReelError(f"{path}, line {number}: expected a clip's name and its id, as in 'abc_5_15 vid1'")
         return names
-
-    def stems(self, name: str) -> tuple[str, ...]:
-        numbered = f"vid{name}" if name.isdigit() else name
-        return self.youtube_names.get(numbered, numbered), numbered

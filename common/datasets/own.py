@@ -1,20 +1,27 @@
 """The user's own set: videos at any depth, and question files by split, in one piece, or not at all."""
 
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from ..errors import ReelError
 from ..records import SPLITS, Clip, Question
-from .files import files_ending, some
+from .columns import NoSuchColumns, Unsupported
+from .files import some
 from .questions import ANSWERED, ASKED
 from .reader import Reader
 from .side_files import SIDE_SUFFIXES, SideFiles
 from .splits import SPLIT_WORDS, split_named
-from .tables import NoSuchColumns, read_rows
-from .videos import VideoNames, list_clips, without_extension
+from .tables import read_rows
+from .videos import list_clips, without_extension
 
 # A file with such a name is meant to hold questions, so it is an error if it cannot be read as that.
 QUESTION_FILE = re.compile(rf"(?:[\W_]|{'|'.join(SPLIT_WORDS)}|questions?|answers|qa|set)+", re.I)
+
+
+class EmptyFolder(ReelError):
+    """There is nothing to read."""
 
 
 class OwnSet(Reader):
@@ -28,23 +35,18 @@ class OwnSet(Reader):
     def found(self) -> dict[str, Clip]:
         return list_clips(self.listing)
 
-    @cached_property
-    def names(self) -> tuple[VideoNames, VideoNames]:
-        return VideoNames(self.found), VideoNames(self.known)
-
-    def find_video(self, name: str, where: str) -> str:
-        # An exact id comes first: a.mp4 that was moved away is not the other/a.mp4 that stayed.
-        if (id := without_extension(name)) in self.known and id not in self.found and name not in self.found:
-            return id
-        return self.names[0].find(name, where) or self.names[1].find(name, where) or name
+    @classmethod
+    def spellings(cls, name: str, aliases: Mapping[str, str]) -> tuple[str, ...]:
+        return ()
 
     def held_out(self, given: set[str]) -> tuple[str, ...]:
         return ("val",) if "test" in given else ("val", "test")
 
     def annotate(self, clips: dict[str, Clip]) -> dict[str, Clip]:
-        side_files = SideFiles(self.root, files_ending(self.listing, SIDE_SUFFIXES))
+        side_files = SideFiles(self.root, self.listing)
         clips = {id: side_files.add_to(clip) for id, clip in clips.items()}
-        self.sources += side_files.read
+        self.sources += side_files.sources()
+        self.notes += side_files.notes() + side_files.stray_notes()
         return clips
 
     def questions(self) -> list[Question]:
@@ -60,8 +62,8 @@ class OwnSet(Reader):
             if twice := {question.split for question in whole} & files.keys():
                 raise self.misshapen(f"{files[None][0]} and {files[min(twice)][0]} both hold {min(twice)} questions")
             questions = whole + questions
-        if not (questions or self.found or self.known):
-            raise self.misshapen("no videos or question files were found")
+        if not (questions or self.found):
+            raise EmptyFolder(self.misshapen("no videos or question files were found"))
         return questions
 
     def question_tables(self) -> dict[str | None, list[str]]:
@@ -76,15 +78,20 @@ class OwnSet(Reader):
             beside_video = videos & {base, base.rpartition(".")[0], folder}  # tools leave a.json or a.info.json there
             if path.lower().endswith(SIDE_SUFFIXES) or (beside_video and not meant):
                 continue
-            split = split_named(name) or SPLIT_WORDS.get(folder.rpartition("/")[2].lower())
+            folders = self.listing.names_of(path[: path.rfind("/") + 1])
+            by_folder = (SPLIT_WORDS.get(folder[:-1].rpartition("/")[2].lower()) for folder in folders)
+            split = split_named(name) or next(filter(None, by_folder), None)
             try:
-                next(read_rows(self.root / path, ASKED if split == "test" else ANSWERED), None)
+                with suppress(Unsupported):  # it holds questions, and is refused if it is the one to be read
+                    read_rows(self.root / path, ASKED if split == "test" else ANSWERED)
                 files.setdefault(split, []).append(path)
             except ReelError as error:
                 if split and (meant or not isinstance(error, NoSuchColumns)):
                     raise
                 if split_named(name):
                     self.notes.append(f"Not read: {error}.")
+                elif self.is_unanswered(path):
+                    self.notes.append(f"Not read, since it has no column of answers: {path}. `predict` can answer it.")
                 else:
                     refusals.append((meant, error))
         if refusals and "train" not in files and None not in files:
@@ -93,3 +100,10 @@ class OwnSet(Reader):
                 raise cause
             self.notes.append(f"Not read: {cause}.")
         return files
+
+    def is_unanswered(self, path: str) -> bool:
+        try:
+            read_rows(self.root / path, ASKED)
+        except ReelError:
+            return False
+        return True

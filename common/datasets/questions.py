@@ -1,14 +1,18 @@
 """From a table's rows to questions."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 from ..errors import ReelError
 from ..limits import check_question
 from ..records import Clip, Question, normalise_answer
+from .columns import Columns
+from .files import tidy
 from .splits import split_named
-from .tables import Columns, Row, read_rows
+from .tables import Row, read_rows
+from .unsupported import unsupported_columns
 from .videos import VideoNames, plain_number
 
 HEADINGS = {
@@ -20,9 +24,17 @@ HEADINGS = {
     "type": "questiontype qtype type answertype category",
     "split": "split subset",
 }
-ASKED = Columns(HEADINGS, ("video", "question"))
-ANSWERED = Columns(HEADINGS, ("video", "question", "answer"))
 WORD = re.compile(r"\w+")
+WRITTEN_LIST = re.compile(r"""\[(['"]).*['"]\]""")  # as pandas saves a list in a cell
+
+
+def _refuse(words: Sequence[str]) -> dict[str, str]:
+    """A table that has a start and an end is none of our concern unless it holds questions."""
+    return unsupported_columns(words) if ASKED.fit(words) else {}
+
+
+ASKED: Columns = Columns(HEADINGS, ("video", "question"), ids=("video", "id"), refuse=_refuse)
+ANSWERED = ASKED._replace(required=("video", "question", "answer"))
 
 
 def make_questions(
@@ -39,7 +51,7 @@ def make_questions(
     questions = []
     videos: dict[str, str] = {}
     for number, (where, row) in enumerate(rows, 1):
-        name, text = row["video"], " ".join(row["question"].split())
+        name, text = row["video"], tidy(row["question"])
         if not name:
             raise ReelError(f"{where}: the video is empty")
         check_question(text, where)
@@ -49,7 +61,9 @@ def make_questions(
         answer = normalise_answer(row.get("answer", "")) or None
         if answer is None and part != "test":
             raise ReelError(f"{where}: the answer is empty; only test questions may lack one")
-        kind = row.get("type", "")
+        if answer and answer[0] == "[" and WRITTEN_LIST.fullmatch(answer):
+            raise ReelError(f"{where}: the answer is a list, {answer[:80]}; write one answer as plain text")
+        kind = normalize("NFC", row.get("type", ""))
         if types is not None:
             kind = types.get(kind) or types.get(plain_number(kind), "")
         if not kind and (word := WORD.search(text)):
@@ -76,10 +90,13 @@ def _with_unique_ids(questions: list[Question]) -> list[Question]:
     return [question._replace(id=id) for question, id in zip(questions, ids, strict=True)]
 
 
-def read_questions(path: Path, clips: Mapping[str, Clip]) -> list[Question]:
-    """One file of questions to be answered, as the test split. A video that is not in `clips` keeps its name."""
-    names = VideoNames(clips)
-    questions = make_questions(read_rows(path, ASKED), "test", lambda name, where: names.find(name, where) or name)
+def read_questions(path: Path, videos: Mapping[str, Clip] | Callable[[str, str], str | None]) -> list[Question]:
+    """One file of questions to be answered, as the test split. A video that is not found keeps its name.
+
+    `videos` are clips, or a function that finds one as `VideoNames.find` does.
+    """
+    find = videos if callable(videos) else VideoNames(videos).find
+    questions = make_questions(read_rows(path, ASKED), "test", lambda name, where: find(name, where) or name)
     if not questions:
         raise ReelError(f"{path}: the file holds no questions")
     return questions

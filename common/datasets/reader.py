@@ -1,18 +1,25 @@
 """What every reader does: find the question files, tie their rows to videos, and complete the splits."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
+from ..content import Contents, stamp
 from ..errors import ReelError
 from ..records import SPLITS, Clip, Dataset, Question
-from .files import files_ending, list_folder, some
+from .columns import Columns, unread_notes
+from .files import files_ending, some
+from .finder import VideoFinder
+from .folders import list_folder
+from .history import History
 from .questions import ANSWERED, ASKED, make_questions
 from .splits import SPLIT_WORDS, hold_out, overlaps
 from .tables import TABLE_SUFFIXES, Row, read_rows
-from .videos import VIDEO_SUFFIXES, plain_number, stem
+from .videos import VIDEO_SUFFIXES, plain_number, stem, without_extension
 
 
 class Reader:
@@ -25,35 +32,74 @@ class Reader:
     question_files: ClassVar[tuple[str, ...]] = ("{split}",)
     video_suffix: ClassVar[str] = ".mp4"  # preferred where a video is there twice
     types: ClassVar[Mapping[str, str] | None] = {}
+    number_prefix: ClassVar[str | None] = None  # where the set numbers its videos: what an id has before the number
 
-    def __init__(self, name: str, root: Path, known: Mapping[str, Clip]) -> None:
-        self.name, self.root, self.known = name, root, known
+    def __init__(self, name: str, root: Path, known: Mapping[str, Clip], history: History) -> None:
+        self.name, self.root, self.known, self.history = name, root, known, history
         self.listing = list_folder(root)
+        self.contents = Contents(root, history.videos)
         self.sources: list[str] = []
-        self.notes: list[str] = []
+        self.notes = list(self.listing.notes)
 
     def read(self) -> Dataset:
         questions = self.questions()
+        if newcomers := self.finder.newcomers():
+            history = replace(self.history, unnamed=[*self.history.unnamed, *newcomers])
+            return type(self)(self.name, self.root, self.known, history).read()
+        clips = {**self.known, **self.found}
+        named = [id for question in questions for id in question.clip_ids] or self.finder.every_video()
+        clips = self.annotate({id: clips[id] for id in named if id in clips})
+        contents = self.contents.recognise(clips.values(), among_themselves=bool(questions))
+        keys = {video: seen.key for video, seen in contents.items()}
         given = {question.split for question in questions}
         if "train" in given and "val" not in given:
-            questions, note = hold_out(questions, self.held_out(given))
+            questions, note = hold_out(questions, self.held_out(given), self.recorded_splits(questions, keys), keys)
             self.notes.append(note)
         elif questions and "train" not in given:
             self.notes.append("No train questions were found.")
         tests = [question.answer for question in questions if question.split == "test"]
         if 0 < tests.count(None) < len(tests):
             self.notes.append(f"Test questions without an answer: {tests.count(None):,} of {len(tests):,}.")
-        clips = {**self.known, **self.found}
-        named = dict.fromkeys(id for question in questions for id in question.clip_ids) or clips
-        clips = self.annotate({id: clips[id] for id in named if id in clips})
+        moved = {new: old for new, old in self.finder.moved.items() if new in clips}
+        if moves := [f"{old} is {new}" for new, old in sorted(moved.items())]:
+            self.notes.append(f"Videos found in other places than before: {len(moves):,} ({some(moves)}).")
         return Dataset(
             name=self.name,
             root=self.root,
             clips=clips,
             questions=questions,
             sources=sorted(set(self.sources)),
-            notes=self.notes + overlaps(questions),
+            notes=self.notes + overlaps(questions, keys),
+            aliases={alias: id for alias, id in self.aliases.items() if id in clips},
+            contents=contents,
+            moved=moved,
+            unnamed=sorted(self.found.keys() - clips.keys()),
         )
+
+    def recorded_splits(self, questions: list[Question], keys: Mapping[str, str]) -> dict[str, str]:
+        """The split that each video had at an earlier reading. Its content counts for more than its name."""
+        history = self.history
+        by_content: dict[str, set[str]] = {}
+        for video, seen in history.videos.items():
+            if video in history.splits:
+                by_content.setdefault(seen.key, set()).add(history.splits[video])
+        recorded = {}
+        for video in {question.video for question in questions}:
+            by_name = history.splits.get(video) or history.splits.get(self.finder.moved.get(video, ""))
+            of_copies = by_content.get(keys.get(video, ""))
+            if of_copies and by_name not in of_copies:
+                recorded[video] = min(of_copies, key=SPLITS.index)
+            elif split := by_name or self.split_elsewhere(video):
+                recorded[video] = split
+        return recorded
+
+    def split_elsewhere(self, video: str) -> str | None:
+        """Its split in the folder that this one may be a copy of. The size tells enough, and saves hashing them all."""
+        size, split = self.history.elsewhere.get(video, (None, None))
+        if size is not None and video in self.found:
+            with suppress(OSError):
+                return split if stamp(self.contents.path(self.found[video]))[0] == size else None
+        return split
 
     def held_out(self, given: set[str]) -> tuple[str, ...]:
         return ("val",)
@@ -75,15 +121,27 @@ class Reader:
             self.notes.append(f"Not used, since another video has the same name: {some(spare)}.")
         return clips
 
-    def stems(self, name: str) -> tuple[str, ...]:
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """The set's own other names for its videos, and the ids that they stand for."""
+        return {}
+
+    @classmethod
+    def spellings(cls, name: str, aliases: Mapping[str, str]) -> tuple[str, ...]:
         """What the video that a question file calls `name` may be called on disk, the usual name first."""
-        return (name,)
+        plain = plain_number(stem(name))
+        numbered = f"{cls.number_prefix}{plain}" if cls.number_prefix and plain.isdigit() else plain
+        return aliases.get(numbered, numbered), numbered
+
+    @cached_property
+    def finder(self) -> VideoFinder:
+        return VideoFinder(
+            self.found, self.known, self.history, self.contents, lambda name: self.spellings(name, self.aliases)
+        )
 
     def find_video(self, name: str, where: str) -> str:
-        if name in self.found:
-            return name
-        stems = self.stems(plain_number(stem(name)))
-        return next((id for clips in (self.found, self.known) for id in (*stems, name) if id in clips), stems[0])
+        """A video that is nowhere gets the name that it should have."""
+        return self.finder.find(name, where) or (*self.spellings(name, self.aliases), name)[0]
 
     @cached_property
     def tables(self) -> list[str]:
@@ -123,12 +181,28 @@ class Reader:
         return questions
 
     def read_file(self, path: str, split: str | None) -> list[Question]:
-        if questions := make_questions(self.rows(path, split), split, self.find_video, self.types):
+        def find_video(name: str, where: str) -> str:
+            # A video that was extracted under a link's name keeps it, and with it its features and its split.
+            is_known = name in self.known or without_extension(name) in self.known
+            return self.find_video(name if is_known else self.listing.direct_path(name), where)
+
+        if questions := make_questions(self.rows(path, split), split, find_video, self.types):
             return questions
         raise ReelError(f"{self.root / path}: the file holds no questions")
 
     def rows(self, path: str, split: str | None) -> Iterable[Row]:
-        return read_rows(self.root / path, ASKED if split == "test" else ANSWERED)
+        columns = ASKED if split == "test" else ANSWERED
+        if split:
+            columns = columns.without("split")
+        if self.types == {}:
+            columns = columns.without("type")
+        return self.table(path, columns)
+
+    def table(self, path: str, columns: Columns) -> Iterator[Row]:
+        """A file's rows. Its other columns are named in the notes."""
+        unread: list[str] = []
+        yield from read_rows(self.root / path, columns, unread)
+        self.notes += unread_notes(path, unread)
 
     def misshapen(self, problem: str) -> ReelError:
         return ReelError(f"{self.root}: {problem}. {self.describe(self.name)}")

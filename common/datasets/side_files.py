@@ -1,128 +1,130 @@
-"""Subtitles and people, from the files that stand beside a video."""
+"""Which subtitle and people files stand beside a video."""
 
-import html
-import math
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 from unicodedata import normalize
 
 from ..errors import ReelError
-from ..records import Box, Clip, Person, Subtitle
-from .files import files_ending, list_folder, read_text
-from .tables import TABLE_SUFFIXES, Columns, read_rows
-from .videos import list_clips, without_extension
+from ..progress import note
+from ..records import Clip
+from .columns import unread_notes
+from .files import Listing, files_ending, some
+from .folders import list_folder
+from .people import read_people
+from .subtitles import read_subtitles
+from .tables import TABLE_SUFFIXES
+from .videos import VIDEO_SUFFIXES, list_clips, without_extension
 
-SIDE_SUFFIXES = (".srt", ".vtt", *(f".people{suffix}" for suffix in TABLE_SUFFIXES))
-PEOPLE = Columns(
-    {
-        "time": "time seconds times timestamp t",
-        "name": "name person personid character",
-        "behavior": "behavior behaviour action",
-        "emotion": "emotion",
-        "left": "left x1 xmin minx",
-        "top": "top y1 ymin miny",
-        "right": "right x2 xmax maxx",
-        "bottom": "bottom y2 ymax maxy",
-    },
-    ("time",),
-)
-# A WebVTT voice tag, or up to three capitalised words and a colon at the start of a line.
-SPEAKER = re.compile(r"<v(?:\.[^\s>]*)?\s([^<>]*)>|^[- ]*((?:[^\W\d_a-z][\w.'-]*)(?: [^\W_a-z][\w.'-]*){0,2}):\s", re.M)
+SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")  # the preferred one first
+UNREAD_SUBTITLE_SUFFIXES = (".sub", ".sbv", ".smi", ".ttml", ".dfxp")
+PEOPLE_SUFFIXES = tuple(f".people{suffix}" for suffix in TABLE_SUFFIXES)
+SIDE_SUFFIXES = (*SUBTITLE_SUFFIXES, *PEOPLE_SUFFIXES)
+LANGUAGE = re.compile(r"(.*)\.([a-z]{2,3})(?:[-_][\w-]+)?", re.I | re.S)  # a.de, a.eng, a.pt-BR
+FAILURES_SHOWN = 10
 
 
-def read_subtitles(path: Path) -> tuple[Subtitle, ...]:
-    """An SRT or WebVTT file, in time order. A cue in which two people speak becomes two subtitles."""
-    import pysubs2
+class Choice(NamedTuple):
+    """One of a video's files of one kind. The least is read."""
 
-    text = read_text(path)
-    is_vtt = text.lstrip().startswith("WEBVTT")
-    cues = pysubs2.SSAFile.from_string(text, "vtt" if is_vtt else "srt", keep_html_tags=True)
-    if len(cues) != text.count("-->") or (not cues and not is_vtt and text.strip()):
-        raise ReelError(f"{path}: not SRT or WebVTT subtitles, or a cue's times are not like 00:01:02,500 --> ...")
-    subtitles = []
-    for cue in cues:
-        # After a blank line come the next cue's name or a comment, which pysubs2 leaves in.
-        body = re.sub(r"<(?!v[\s.])[/\w][^<>]*>", "", cue.plaintext.partition("\n\n")[0])
-        parts = ["", "", *SPEAKER.split(body)]
-        for voice, name, words in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-            if words := " ".join(html.unescape(words).split()):
-                subtitles.append(Subtitle(cue.start / 1000, cue.end / 1000, (voice or name or "").strip(), words))
-    return tuple(sorted(subtitles, key=lambda subtitle: subtitle.start))
-
-
-def read_people(path: Path) -> tuple[Person, ...]:
-    """A table with a row for each person at each time, in time order. See docs/your-data.md."""
-    people = []
-    for where, row in read_rows(path, PEOPLE):
-        box = None
-        if row.keys() <= {"time", "sheet"}:
-            raise ReelError(f"{where}: besides time, give name, behavior, emotion, or left, top, right and bottom")
-        if any(row.get(side) for side in Box._fields):
-            box = Box(*(_number(row, side, where) for side in Box._fields))
-            if box.right < box.left or box.bottom < box.top:
-                raise ReelError(f"{where}: the box ends before it starts; give its corners, not its width and height")
-        if (time := _number(row, "time", where)) < 0:
-            raise ReelError(f"{where}: the time is negative")
-        labels = row.get("name", ""), row.get("behavior", "").lower(), row.get("emotion", "").lower()
-        people.append(Person(time, *labels, box_or_none(box)))
-    return tuple(sorted(people, key=lambda person: person.time))
-
-
-def box_or_none(box: Box | None) -> Box | None:
-    return box if box and box.right > box.left and box.bottom > box.top else None
-
-
-def _number(row: dict[str, str], column: str, where: str) -> float:
-    text = row.get(column, "")
-    # A comma is a decimal comma, except where it may as well be a thousand pixels.
-    ambiguous = column != "time" and re.fullmatch(r"-?[1-9],\d{3}", text)
-    try:
-        if not ambiguous and math.isfinite(value := float(text.replace(",", "."))):
-            return value
-    except ValueError:
-        pass
-    unit = "seconds" if column == "time" else "pixels"
-    raise ReelError(f"{where}: {column} must be a number of {unit} such as 1250 or 12.5, not {text!r}")
+    language: int  # 0 for none, 1 for English, 2 for another
+    format: int
+    path: str
 
 
 class SideFiles:
-    """The subtitle and people files among `paths`, which lie below `root`."""
+    """The subtitle and people files in a listing of `root`. A faulty one is left out, and named in `notes`."""
 
-    def __init__(self, root: Path, paths: Iterable[str]) -> None:
+    def __init__(self, root: Path, listing: Listing) -> None:
         self.root = root
-        self.read: list[str] = []
-        self._paths: dict[tuple[str, str], str] = {}
-        for path in sorted(paths, key=len):  # a.srt before a.en.srt
-            name = normalize("NFC", path)
-            if match := re.fullmatch(r"(.*?)(?:\.eng?(?:-\w+)?)?\.(?:srt|vtt)", name, re.I | re.S):
-                self._paths.setdefault((match[1], "subtitles"), path)
-            else:
-                self._paths.setdefault((name.rsplit(".", 2)[0], "people"), path)
+        self.failures: dict[str, ReelError] = {}
+        self._chosen: set[str] = set()
+        self._passed_over: set[str] = set()
+        self._unread_columns: dict[str, list[str]] = {}
+        self._unread_formats = files_ending(listing, UNREAD_SUBTITLE_SUFFIXES)
+        self._choices: dict[tuple[str, str], list[Choice]] = {}  # by the video's name and the field of its clip
+        self._videos: set[str] = set()
+        if paths := files_ending(listing, SIDE_SUFFIXES):
+            videos = [*files_ending(listing, VIDEO_SUFFIXES), *(folder[:-1] for folder in listing)]
+            self._videos = {normalize("NFC", name) for path in videos for name in (path, without_extension(path))}
+        for path in paths:
+            self._file_under_video(path)
+
+    def _file_under_video(self, path: str) -> None:
+        name, suffix = os.path.splitext(normalize("NFC", path))
+        if suffix.lower() not in SUBTITLE_SUFFIXES:
+            self._choices.setdefault((name.rpartition(".")[0], "people"), []).append(Choice(0, len(suffix), path))
+            return
+        language = 0
+        tagged = LANGUAGE.fullmatch(name)
+        if tagged and name not in self._videos and name == without_extension(name):  # a.avi.srt names no language
+            name, language = tagged[1], 1 if tagged[2].lower() in ("en", "eng") else 2
+        choice = Choice(language, SUBTITLE_SUFFIXES.index(suffix.lower()), path)
+        self._choices.setdefault((name, "subtitles"), []).append(choice)
 
     def add_to(self, clip: Clip) -> Clip:
-        if not self._paths:
+        if not self._choices:
             return clip
-        name = normalize("NFC", clip.path)
-        if path := self._beside(name, "subtitles"):
-            clip = clip._replace(subtitles=read_subtitles(path))
-        if path := self._beside(name, "people"):
-            clip = clip._replace(people=read_people(path))
+        for field in ("subtitles", "people"):
+            if path := self._choose(normalize("NFC", clip.path), field):
+                try:
+                    clip = self._with_file(clip, field, path)
+                except ReelError as error:
+                    self.failures[path] = error
         return clip
 
-    def _beside(self, name: str, kind: str) -> Path | None:
-        if path := self._paths.get((name, kind)) or self._paths.get((without_extension(name), kind)):
-            self.read.append(path)
-            return self.root / path
-        return None
+    def _with_file(self, clip: Clip, field: str, path: str) -> Clip:
+        if field == "subtitles":
+            return clip._replace(subtitles=read_subtitles(self.root / path))
+        return clip._replace(people=read_people(self.root / path, self._unread_columns.setdefault(path, [])))
+
+    def _choose(self, video: str, field: str) -> str | None:
+        names = dict.fromkeys((video, without_extension(video)))  # a.mp4.srt before a.srt
+        choices = [choice for name in names for choice in sorted(self._choices.get((name, field), ()))]
+        if not choices:
+            return None
+        best = min(choices, key=lambda choice: choice.language)
+        self._chosen.add(best.path)
+        self._passed_over.update(choice.path for choice in choices)
+        return best.path
+
+    def sources(self) -> list[str]:
+        """The files to watch for changes. A faulty one is among them, so that mending it is noticed."""
+        return [path for path in self._chosen if path not in self.failures or os.access(self.root / path, os.R_OK)]
+
+    def notes(self) -> list[str]:
+        """What was not read for the clips so far."""
+        failed = sorted(self.failures)
+        notes = [f"Not read, so its video goes without: {self.failures[path]}." for path in failed[:FAILURES_SHOWN]]
+        if more := failed[FAILURES_SHOWN:]:
+            notes.append(f"Nor could these be read: {some(more)}.")
+        if spare := sorted(self._passed_over - self._chosen):
+            notes.append(f"Not used, since the video has another such file: {some(spare)}.")
+        if wider := sorted(path for path, unread in self._unread_columns.items() if unread):
+            notes += unread_notes(some(wider), (name for path in wider for name in self._unread_columns[path]))
+        return notes
+
+    def stray_notes(self) -> list[str]:
+        """The files in the listing that no video can use."""
+        named = (choices for (video, _), choices in self._choices.items() if video not in self._videos)
+        strays = {choice.path for choices in named for choice in choices} - self._passed_over
+        notes = []
+        if strays:
+            notes.append(f"Not used, since no video beside it has its name: {some(sorted(strays))}.")
+        if self._unread_formats:
+            notes.append(f"Not used, since subtitles must be SRT, WebVTT, ASS or SSA: {some(self._unread_formats)}.")
+        return notes
 
 
 def find_clips(root: Path) -> dict[str, Clip]:
     """Every video and frame folder below `root`, with its subtitles and people."""
     listing = list_folder(root)
-    side_files = SideFiles(root, files_ending(listing, SIDE_SUFFIXES))
-    return {id: side_files.add_to(clip) for id, clip in list_clips(listing).items()}
+    side_files = SideFiles(root, listing)
+    clips = {id: side_files.add_to(clip) for id, clip in list_clips(listing).items()}
+    for text in listing.notes + side_files.notes() + side_files.stray_notes():
+        note(text)
+    return clips
 
 
 def clip_beside(path: Path) -> Clip:
@@ -132,5 +134,10 @@ def clip_beside(path: Path) -> Clip:
         names = sorted(os.listdir(path.parent))
     except OSError as error:
         raise ReelError(f"{path}: {error.strerror}") from None
-    clip = Clip(normalize("NFC", without_extension(path.name)), path.name)
-    return SideFiles(path.parent, files_ending({"": names}, SIDE_SUFFIXES)).add_to(clip)
+    side_files = SideFiles(path.parent, {"": names, f"{path.name}/": []})  # a video, whatever its name ends in
+    clip = side_files.add_to(Clip(normalize("NFC", without_extension(path.name)), path.name))
+    for error in side_files.failures.values():
+        raise error
+    for text in side_files.notes():
+        note(text)
+    return clip

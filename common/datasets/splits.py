@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Mapping
 from itertools import combinations
 
 from ..records import SPLITS, Question
@@ -22,42 +23,97 @@ def split_named(name: str) -> str | None:
     return named.pop() if len(named) == 1 else None
 
 
-def hold_out(questions: list[Question], wanted: tuple[str, ...]) -> tuple[list[Question], str]:
+def hold_out(
+    questions: list[Question],
+    wanted: tuple[str, ...],
+    recorded: Mapping[str, str] | None = None,
+    contents: Mapping[str, str] | None = None,
+) -> tuple[list[Question], str]:
     """Move train videos into the `wanted` splits, and say what was done.
 
-    A video's split follows from the hash of its name, so adding questions or moving files does not turn a video that
-    a model has seen into a test video. Only where that would leave a split empty does a neighbour fill it.
+    A video keeps its `recorded` split, and a new one joins any with the same content key. For the rest the split
+    follows from the hash of the name. So a video that a model has seen never turns into a test video.
     """
     videos = {question.video for question in questions if question.split == "train"}
-    stems = {video: stem(video) for video in videos}
-    uses = Counter(stems.values())
-    ranked = sorted((_fraction(name if uses[name] == 1 else video), video) for video, name in stems.items())
-    wanted = wanted[: len(ranked) - 1]
-    if not wanted:
+    groups = _copies_together(videos, contents or {})
+    splits = _kept_splits(groups, recorded or {}, wanted)
+    wanted = wanted if splits else wanted[: len(groups) - 1]
+    ranked = _ranked(groups)
+    empty = {"train", *wanted} - set(splits.values())
+    splits |= _deal([(fraction, group) for fraction, group in ranked if group[0] not in splits], wanted, empty)
+    if "val" not in splits.values():  # training needs it, and no test score depends on where it comes from
+        trained = [(fraction, group) for fraction, group in ranked if splits[group[0]] == "train"]
+        splits |= _deal(trained, ("val",), {"train", "val"})
+    counts = Counter(splits.values())
+    if counts.keys() == {"train"}:
         return questions, "The training questions are all about one video, so none could be held out."
-    moved: dict[str, str] = {}
-    for number, split in enumerate(wanted, 1):
-        end = sum(fraction < number * HELD_OUT for fraction, _ in ranked)
-        end = min(max(end, len(moved) + 1), len(ranked) - 1 - (len(wanted) - number))
-        moved |= {video: split for _, video in ranked[len(moved) : end]}
-    sizes = " and ".join(f"{count:,} for {split}" for split, count in Counter(moved.values()).items())
-    return (
-        [q._replace(split=moved[q.video]) if q.video in moved and q.split == "train" else q for q in questions],
-        f"No {' or '.join(wanted)} questions were given, so of {len(ranked):,} videos we hold out {sizes}.",
-    )
+    sizes = " and ".join(f"{counts[split]:,} for {split}" for split in wanted)
+    note = f"No {' or '.join(wanted)} questions were given, so of {len(videos):,} videos we hold out {sizes}."
+    if "test" in wanted and not counts["test"]:
+        note += " A video that was for training or val never becomes a test video: add new ones, or a test file."
+    return [q._replace(split=splits[q.video]) if q.split == "train" else q for q in questions], note
+
+
+def _copies_together(videos: set[str], contents: Mapping[str, str]) -> list[list[str]]:
+    """Groups of videos with equal content. The shortest name, which is likely the original's, comes first."""
+    groups: dict[str, list[str]] = {}
+    for video in sorted(videos, key=lambda video: (len(video), video)):
+        groups.setdefault(contents.get(video, video), []).append(video)
+    return list(groups.values())
+
+
+def _kept_splits(groups: list[list[str]], recorded: Mapping[str, str], wanted: tuple[str, ...]) -> dict[str, str]:
+    """The splits of the videos that have one already, and of their copies."""
+    splits: dict[str, str] = {}
+    for group in groups:
+        own = {video: recorded[video] if recorded[video] in wanted else "train" for video in group if video in recorded}
+        if own:
+            splits |= dict.fromkeys(group, min(own.values(), key=SPLITS.index)) | own
+    return splits
+
+
+def _ranked(groups: list[list[str]]) -> list[tuple[float, list[str]]]:
+    """Each group with a number from 0 to 1, in that order. Where the stem tells it apart, its folder has no say."""
+    uses = Counter(stem(group[0]) for group in groups)
+    names = [stem(group[0]) if uses[stem(group[0])] == 1 else group[0] for group in groups]
+    return sorted(zip(map(_fraction, names), groups, strict=True))
 
 
 def _fraction(name: str) -> float:
     return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:6]) / 2**48
 
 
-def overlaps(questions: list[Question]) -> list[str]:
-    """A sentence for each pair of splits that share videos."""
+def _deal(ranked: list[tuple[float, list[str]]], wanted: tuple[str, ...], empty: set[str]) -> dict[str, str]:
+    """Give each wanted split its share of the range, and train the rest. An `empty` split takes a neighbour's group."""
+    splits = {video: "train" for _, group in ranked for video in group}
+    spare = len(ranked) - ("train" in empty)
+    start = 0
+    for number, split in enumerate(wanted, 1):
+        end = sum(fraction < number * HELD_OUT for fraction, _ in ranked)
+        end = min(end, spare - len(empty.intersection(wanted[number:])))  # a later split needs its one too
+        end = min(max(end, start + (split in empty)), spare)
+        splits |= {video: split for _, group in ranked[start : max(end, 0)] for video in group}
+        start = end
+    return splits
+
+
+def splits_by_video(questions: list[Question]) -> dict[str, str]:
+    """A video that is in several splits counts for the one that a model sees first."""
+    return {question.video: split for split in reversed(SPLITS) for question in questions if question.split == split}
+
+
+def overlaps(questions: list[Question], contents: Mapping[str, str]) -> list[str]:
+    """A sentence for each pair of splits that share videos, and one for each that holds copies of one video."""
     videos: dict[str, set[str]] = {split: set() for split in SPLITS}
     for question in questions:
         videos[question.split].update(question.clip_ids)
-    return [
-        f"Videos in both {a} and {b}, which makes {b} scores too high: {len(shared):,} ({some(sorted(shared))})."
-        for a, b in combinations(SPLITS, 2)
-        if (shared := videos[a] & videos[b])
-    ]
+    sentences = []
+    for a, b in combinations(SPLITS, 2):
+        originals = {contents[video]: video for video in sorted(videos[a], reverse=True) if video in contents}
+        others = sorted((videos[b] - videos[a]) & contents.keys())
+        copies = [f"{originals[contents[video]]} = {video}" for video in others if contents[video] in originals]
+        for what, names in ("Videos", sorted(videos[a] & videos[b])), ("Copies of one video", copies):
+            if names:
+                listed = f"{len(names):,} ({some(names)})"
+                sentences.append(f"{what} in both {a} and {b}, which makes {b} scores too high: {listed}.")
+    return sentences

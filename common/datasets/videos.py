@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from unicodedata import normalize
 
@@ -15,6 +15,8 @@ VIDEO_SUFFIXES = (
     *(".flv", ".f4v", ".wmv", ".asf", ".mpg", ".mpeg", ".m2v", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".dv", ".y4m"),
 )
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp")
+
+Spellings = Callable[[str], Sequence[str]]  # a name in a question file -> the ids that a published set may mean by it
 
 
 def without_extension(name: str) -> str:
@@ -48,23 +50,31 @@ def list_clips(listing: Listing) -> dict[str, Clip]:
 
 
 class VideoNames:
-    """Finds the clip that a question names by id, path, file name or stem."""
+    """Decides which of some clips a name means, for every command: by id, path, file name or stem."""
 
-    def __init__(self, clips: Mapping[str, Clip]) -> None:
+    def __init__(self, clips: Mapping[str, Clip], spellings: Spellings = lambda name: ()) -> None:
         self.clips = clips
+        self._spellings = spellings
 
     @cached_property
     def _by_stem(self) -> dict[str, list[Clip]]:
         index: dict[str, list[Clip]] = {}
         for clip in self.clips.values():
-            index.setdefault(plain_number(stem(clip.id)).casefold(), []).append(clip)
+            index.setdefault(_loose_stem(clip.id), []).append(clip)
         return index
 
-    def find(self, name: str, where: str) -> str | None:
+    def namesakes(self, name: str) -> list[Clip]:
+        """The clips with this name's stem, in any folder."""
+        return self._by_stem.get(_loose_stem(name), [])
+
+    def candidates(self, name: str) -> list[Clip]:
+        """The clips that fit a name best. Several mean that it is ambiguous."""
         name = normalize("NFC", name)
         if name in self.clips:
-            return name
+            return [self.clips[name]]
         name = name.replace("\\", "/").removeprefix("./").rstrip("/")
+        if spelled := [self.clips[id] for id in self._spellings(name) if id in self.clips]:
+            return spelled[:1]
         folders = name.casefold().split("/")[:-1]
 
         def path(clip: Clip) -> str:
@@ -74,7 +84,7 @@ class VideoNames:
             theirs = path(clip).casefold().split("/")[:-1]
             return all(a == b for a, b in zip(reversed(folders), reversed(theirs), strict=False))
 
-        found = list(filter(in_place, self._by_stem.get(plain_number(stem(name)).casefold(), [])))
+        found = list(filter(in_place, self.namesakes(name)))
         for closer in (
             lambda clip: path(clip) == name,
             lambda clip: f"/{path(clip)}".endswith(f"/{name}"),
@@ -82,6 +92,14 @@ class VideoNames:
         ):
             if len(found) > 1:
                 found = list(filter(closer, found)) or found
+        return found
+
+    def find(self, name: str, where: str) -> str | None:
+        found = self.candidates(name)
         if len(found) > 1:
             raise ReelError(f"{where}: {name!r} could be {some([clip.path for clip in found])}; write its whole path")
         return found[0].id if found else None
+
+
+def _loose_stem(name: str) -> str:
+    return plain_number(stem(name)).casefold()

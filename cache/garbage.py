@@ -1,0 +1,111 @@
+"""`gc`: features are garbage only where the user has dropped their data set, or replaced their video."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.datasets.files import some
+from ..common.files import TEMPORARY
+from ..common.records import Clip
+from .advice import command
+from .feature_set import RECEIPT, SET_ASIDE, FeatureSet
+from .keys import feature_key
+from .lease import is_fresh, writer_running
+from .manifest import Manifest
+from .parts import copies_of
+from .shard import Shard
+from .store import FeatureCache
+
+Garbage = tuple[Path, str]  # a file, and why nothing needs it
+
+
+def _needed_keys(manifest: Manifest, found: FeatureSet) -> set[str]:
+    """Each video that the data set ever had keeps its latest rows, even if no question names it at present."""
+    if found.spec.imported:
+        return set(found.index) if found.spec.settings["imported"]["dataset"] == manifest.ref else set()
+    described = [*manifest.clips.values(), *manifest.former_clips.values()]
+    others = (Clip(video, "") for video in manifest.videos.keys() - {clip.id for clip in described})
+    needed = set()
+    for clip in (*described, *others):
+        if seen := manifest.videos.get(clip.id):
+            for content in (seen.key, *reversed(manifest.log.replaced.get(clip.id, ()))):
+                needed.add(key := feature_key(found.spec, content, clip.people))
+                if key in found:
+                    break
+    return needed
+
+
+def _spare_shards(found: FeatureSet, manifests: list[Manifest]) -> Iterator[Garbage]:
+    keys = set().union(*(_needed_keys(manifest, found) for manifest in manifests))
+    needed: set[Shard] = set()
+    for key in keys & found.index.keys():
+        intact = found.locate(key)
+        needed.update([intact[0]] if intact else (shard for shard, _ in found.index[key]))
+    for shard in found.shards:
+        if shard not in needed:
+            yield shard.path, "no data set needs its rows"
+    for shard_path, held in found.lost_shards().items():
+        if all(key in found for key in keys.intersection(held)):
+            yield shard_path.with_suffix(RECEIPT), "the record of a lost shard, whose rows nothing lacks"
+
+
+def _spare_parts(manifest: Manifest) -> Iterator[Garbage]:
+    if manifest.splits.keys() <= manifest.log.splits.keys():  # else the older questions are the only record of some
+        yield from ((part, "replaced by newer questions") for part in manifest.parts("questions")[:-1])
+
+
+def _survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
+    """What nothing needs, and the data sets that cannot say what they need. With any such, all features are kept."""
+    sets = cache.feature_sets()
+    for found in sets:
+        _ = found.shards  # listed before the manifests are read, which are written first
+    manifests, closed = cache.open_manifests()
+    doubtful = [m.folder for m in manifests if m.fault or m.hidden_parts() or m.forgotten_videos()]
+    doubts = [str(folder) for folder in (*closed, *doubtful)]
+    spare: list[Garbage] = []
+    if not doubts:
+        spare += (item for found in sets for item in _spare_shards(found, manifests))
+    spare += (item for manifest in manifests if manifest.folder not in doubtful for item in _spare_parts(manifest))
+    spare += ((path, "set aside as damaged") for path in cache.path.glob(f"features/*/*{SET_ASIDE}"))
+    for pattern in f"features/*/.*{TEMPORARY}", f"datasets/*/*/.*{TEMPORARY}", "writers/*":
+        spare += ((path, "left by a killed writer") for path in cache.path.glob(pattern) if not is_fresh(path))
+    return spare, doubts
+
+
+def garbage(cache: FeatureCache) -> list[Garbage]:
+    """What nothing needs, with the reason."""
+    return _survey(cache)[0]
+
+
+def collect(cache: FeatureCache, delete: bool = False) -> str:
+    """List the garbage and, with `delete`, remove it. While a writer runs, nothing counts as garbage."""
+    spare, doubts = _survey(cache)
+    lines, size = [], 0
+    for path, reason in spare:
+        if writer_running(cache.path):
+            lines.append("An extraction is running, or was killed in the last ten minutes: the rest is left alone.")
+            break
+        try:
+            size += _remove(path, delete)
+            lines.append(f"{path}: {reason}")
+        except OSError as error:
+            lines.append(f"{path}: cannot be removed ({error.strerror})")
+    if doubts:
+        lines.append(
+            f"All features are kept, since {some(doubts)} cannot be read whole, and may need any of them. "
+            f"See `{command(cache.path, 'cache', 'verify')}`."
+        )
+    total = f"Removed {size / 1e6:,.1f} MB." if delete else f"--delete would remove {size / 1e6:,.1f} MB."
+    return "\n".join([*lines, total])
+
+
+def _remove(path: Path, delete: bool) -> int:
+    """The size of a file with its receipt or copy. Those go first, or they would tell of a loss."""
+    companion = path.with_suffix(RECEIPT) if path.suffix == ".h5" else copies_of(path)[1]
+    size = 0
+    for file in (companion, path):
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size
+            if delete:
+                file.unlink()
+    return size

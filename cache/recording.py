@@ -1,0 +1,104 @@
+"""Writing a manifest."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from ..common.content import Contents
+from ..common.files import digest, file_digest
+from ..common.records import Clip, Dataset, Seen
+from .manifest import Manifest
+from .parts import PartWriter, encode_part, mend_part
+from .spec import DECODING
+
+
+class ManifestWriter:
+    """Records one data set folder. It writes nothing while nothing has changed."""
+
+    def __init__(self, manifest: Manifest, dataset: Dataset) -> None:
+        self.manifest = manifest
+        self._contents = Contents(dataset.root.resolve(), manifest.videos | dataset.contents)
+        self._log = PartWriter(manifest.folder, "videos")
+        self._pending: dict[str, dict[str, Any]] = {"videos": {}, "checked": {}} | manifest.news_in(dataset)
+        # A cache that may only be read can still tell that all is cached.
+        self._only_reading = not os.access(manifest.folder, os.W_OK) and self._is_recorded(dataset)
+        if not self._only_reading:
+            self._describe(dataset)
+
+    def _is_recorded(self, dataset: Dataset) -> bool:
+        manifest = self.manifest
+        if manifest.fault or self._pending["videos"]:
+            return False
+        return manifest.clips == dataset.clips and manifest.recorded_dataset().questions == dataset.questions
+
+    def _describe(self, dataset: Dataset) -> None:
+        manifest = self.manifest
+        description = {
+            "root": str(dataset.root.resolve()),
+            "sources": {name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
+            "clips": sorted(dataset.clips.values(), key=lambda clip: clip.id),
+            "former": self._former_clips(dataset),
+            "unnamed": dataset.unnamed,
+            "aliases": dataset.aliases,
+            "questions": dataset.questions,
+        }
+        for part in manifest.parts():
+            with suppress(OSError):
+                mend_part(part)
+        parts = manifest.parts("questions")
+        if manifest.fault or not parts or digest(encode_part(description)) not in parts[-1].name:
+            PartWriter(manifest.folder, "questions").write(description)
+        if not manifest.parts("videos"):  # even with nothing to say, so that a manifest without one has lost it
+            self._log.write({})
+        self.flush()
+
+    def _former_clips(self, dataset: Dataset) -> list[Clip]:
+        """What the new description would forget. A file that named it may only have been moved away for a while."""
+
+        def has_boxes(clip: Clip) -> bool:
+            return any(person.box for person in clip.people)
+
+        manifest, moved_from = self.manifest, set(dataset.moved.values())
+        earlier = dict(manifest.known_clips)
+        if not manifest.fault:
+            earlier |= {id: clip for id, clip in manifest.former_clips.items() if not has_boxes(earlier[id])}
+        former = []
+        for id, clip in sorted(earlier.items()):
+            now = dataset.clips.get(id)
+            if (has_boxes(clip) and not has_boxes(now)) if now else id not in moved_from:
+                former.append(clip)
+        return former
+
+    def path(self, clip: Clip) -> str:
+        return self._contents.path(clip)
+
+    def remembered(self, clip: Clip) -> str | None:
+        """The content key of a video that is unchanged since it was hashed, or is no longer on disk."""
+        seen = self._contents.remembered(clip)
+        return seen.key if seen else None
+
+    def identify(self, clip: Clip) -> str:
+        """A video's content key, hashed if need be. Safe in threads; raises OSError where the video cannot be read."""
+        return self.note(clip, self._contents.remembered(clip) or self._contents.hash(clip))
+
+    def note(self, clip: Clip, seen: Seen) -> str:
+        log = self.manifest.log
+        if log.videos.get(clip.id) != seen or clip.id in log.without_receipts:
+            self._pending["videos"][clip.id] = seen
+        return seen.key
+
+    def is_checked(self, content: str) -> bool:
+        """Whether today's decoder is known to give this video the frames that the first one gave."""
+        return self.manifest.log.checked.get(content) == DECODING
+
+    def note_checked(self, content: str) -> None:
+        self._pending["checked"][content] = DECODING
+
+    def flush(self) -> None:
+        # Copied first, since threads go on adding. Entries stay pending until they are on disk.
+        news = {name: dict(entries) for name, entries in self._pending.items() if entries}
+        if news and not self._only_reading:
+            self._log.write(news)
+        for name, entries in news.items():
+            for key in entries:
+                del self._pending[name][key]

@@ -1,0 +1,115 @@
+"""`verify`: finding what is damaged or missing."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..common.datasets.files import some
+from .advice import how_to_get
+from .feature_set import SET_ASIDE, FeatureSet, is_damaged_set, open_feature_sets
+from .manifest import Manifest
+from .parts import mend_part
+from .store import FeatureCache
+
+
+@dataclass
+class Verdict:
+    intact: int = 0
+    problems: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)  # what this user or this version cannot read
+
+    def __str__(self) -> str:
+        lines = [*self.problems, *(f"Not tested: {cause}" for cause in self.untested)]
+        return "\n".join([*lines, f"{self.intact:,} entries intact, {len(self.problems)} problems."])
+
+
+def verify(cache: FeatureCache) -> Verdict:
+    """Test every checksum, and that each video still has the features that it had.
+
+    A manifest's damaged file is restored from its copy. A shard that cannot be opened is renamed.
+    """
+    verdict = Verdict()
+    manifests, closed_manifests = cache.open_manifests()
+    sets, closed_sets = open_feature_sets(cache.path)
+    verdict.untested += closed_manifests.values()
+    for manifest in manifests:
+        _verify_manifest(manifest, verdict)
+    for folder, cause in closed_sets.items():
+        if is_damaged_set(folder):
+            verdict.problems.append(f"{cause}. Its shards are kept: the command that made them mends it, if run again.")
+        else:
+            verdict.untested.append(cause)
+    sound = [manifest for manifest in manifests if not manifest.fault]
+    for found in sets:
+        verdict.intact += sum(key in found for key in found.index)
+        verdict.untested += [f"cannot read {path}: {cause}" for path, cause in found.unreadable.items()]
+        verdict.problems += _lost_rows(found, sound)
+    if not closed_sets and not any(found.unreadable for found in sets):
+        for manifest in sound:
+            verdict.problems += _lost_without_receipt(manifest, sets)
+    return verdict
+
+
+def _verify_manifest(manifest: Manifest, verdict: Verdict) -> None:
+    for part in manifest.parts():
+        try:
+            verdict.problems += [f"{file}: damaged or missing. Its copy takes its place." for file in mend_part(part)]
+        except OSError as error:
+            verdict.untested.append(f"cannot read {part}: {error.strerror}")
+    if manifest.hidden_parts():
+        return
+    if manifest.fault:
+        verdict.problems.append(manifest.fault)
+    elif unknown := manifest.forgotten_videos():
+        verdict.problems.append(
+            f"{next(iter(manifest.log.skipped), manifest.folder)}: damaged or missing, and with it the record of "
+            f"{len(unknown):,} videos ({some(unknown)}). Their features are kept. {manifest.remedy(manifest.root)}"
+        )
+
+
+def _lost_rows(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
+    """A line for each shard that is damaged or gone, where a data set needs what it held."""
+    lost: dict[Path, list[str]] = found.lost_shards()
+    for key, copies in found.index.items():
+        if key not in found:
+            lost.setdefault(copies[0][0].path, []).append(key)
+    users = [(manifest, _videos_by_key(manifest, found)) for manifest in manifests] if lost else []
+    for path in sorted(lost.keys() | found.damaged.keys()):
+        effects = []
+        for manifest, videos in users:
+            if names := [name for key in lost.get(path, ()) if key not in found for name in videos.get(key, ())]:
+                remedy = how_to_get(manifest.cache, manifest.name, manifest.root, [found.spec])
+                effects.append(f" {len(names):,} videos of {manifest.name} lack their rows ({some(names)}). {remedy}")
+        if path in found.damaged:
+            yield f"{path}: cut short or damaged ({found.damaged[path]}).{''.join(effects)}"
+            with suppress(OSError):  # in a read-only cache it stays, and is reported again
+                path.rename(f"{path}{SET_ASIDE}")
+        elif effects:
+            yield f"{path}: {'some rows are damaged' if path.exists() else 'missing'}.{''.join(effects)}"
+
+
+def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]]:
+    videos: dict[str, list[str]] = {}
+    for video, keys in manifest.keys(found.spec, manifest.clips, manifest.videos).items():
+        for key in keys:
+            videos.setdefault(key, []).append(video)
+    return videos
+
+
+def _lost_without_receipt(manifest: Manifest, sets: list[FeatureSet]) -> Iterator[str]:
+    """Format 1 does not say what was stored. But it hashed a video only in order to extract it."""
+    clips = {video: manifest.clips[video] for video in manifest.log.without_receipts & manifest.clips.keys()}
+    lacking, partial = set(clips), []
+    for found in sets if clips else ():
+        had = {*found.index, *(key for keys in found.lost_shards().values() for key in keys)}
+        keys = manifest.keys(found.spec, clips, manifest.videos)
+        if stored := {video for video, own in keys.items() if had.intersection(own)}:
+            lacking -= stored
+            partial.append(found.spec)
+    if lacking:
+        remedy = how_to_get(manifest.cache, manifest.name, manifest.root, partial[:1])
+        yield (
+            f"{manifest.ref}: {len(lacking):,} videos have no features ({some(sorted(lacking))}): "
+            f"a shard is missing, or their extraction failed or was stopped. {remedy}"
+        )

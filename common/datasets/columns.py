@@ -1,0 +1,89 @@
+"""Which of a table's columns are read, which are refused, and which are passed over."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from ..errors import ReelError
+
+
+class NoSuchColumns(ReelError):
+    """The file is some other table, or no table."""
+
+
+class Unsupported(ReelError):
+    """The file is the table wanted, with a column that would be wrong to pass over."""
+
+
+class Header(NamedTuple):
+    """What becomes of each column of one table, by position."""
+
+    headings: list[str]
+    read: dict[str, int]
+    refused: dict[int, str]  # why a value here stops the reading
+    unread: list[int]
+
+    def check(self, cells: Sequence[Any], where: str) -> None:
+        for position in self.refused:
+            if str(cells[position]).strip() and cells[position] not in (None, [], {}):
+                raise self.refusal(position, where)
+
+    def refusal(self, position: int, where: object) -> Unsupported:
+        reason = self.refused[position]
+        named = ", ".join(self.headings[other] for other, cause in self.refused.items() if cause == reason)
+        return Unsupported(f"{where}: {reason.format(columns=named)}")
+
+
+class Columns(NamedTuple):
+    names: Mapping[str, str]  # our name -> its headings, best first: a word of lower-case letters and digits each
+    required: tuple[str, ...]
+    numbers: tuple[str, ...] = ()  # measurements, for which a workbook's value counts and not how it is shown
+    ids: tuple[str, ...] = ()  # names, which a workbook's thousands separators are no part of
+    # From a header's plain words to a message, with a place for {columns}, for each word that is refused.
+    refuse: Callable[[Sequence[str]], Mapping[str, str]] = lambda words: {}
+
+    def without(self, *names: str) -> Self:
+        return self._replace(names={name: known for name, known in self.names.items() if name not in names})
+
+    def find(self, header: Iterable[Any]) -> dict[str, int]:
+        """The position of each of our columns that this header has."""
+        words = _words(header)
+        best = {
+            name: next((word for word in known.split() if word in words), None) for name, known in self.names.items()
+        }
+        return {name: words.index(word) for name, word in best.items() if word}
+
+    def fit(self, header: Iterable[Any]) -> bool:
+        return self.find(header).keys() >= set(self.required)
+
+    def header(self, cells: Iterable[Any]) -> Header:
+        headings = [str(cell).strip() for cell in cells]
+        words = _words(headings)
+        reasons = self.refuse(words)
+        refused = {position: reasons[word] for position, word in enumerate(words) if word in reasons}
+        read = self.find("" if word in reasons else word for word in words)
+        unread = sorted(set(range(len(words))) - {*read.values(), *refused})
+        return Header(headings, read, refused, unread)
+
+    def lacking(self, where: object, headers: Iterable[Sequence[Any]]) -> ReelError:
+        """The error that shows the nearest thing to a header among these."""
+        tried = [self.header(cells) for cells in headers]
+        for header in tried:
+            if header.refused:  # options or numbered answers stand where the answer should
+                return header.refusal(min(header.refused), where)
+        header = max(tried, key=lambda header: len(header.headings) if header.read else 0, default=self.header([]))
+        lacks = " or ".join(name for name in self.required if name not in header.read)
+        found = ", ".join(filter(None, header.headings))[:200]
+        return NoSuchColumns(
+            f"{where}: no column is named {lacks}. It needs {', '.join(self.required)}; found {found!r}"
+        )
+
+
+def _words(header: Iterable[Any]) -> list[str]:
+    return [re.sub(r"[\W_]", "", str(cell).lower()) for cell in header]
+
+
+def unread_notes(where: object, unread: Iterable[str]) -> list[str]:
+    """The sentence, if one is needed, on what `read_rows` passed over."""
+    names = ", ".join(dict.fromkeys(unread))
+    return [f"Columns not read in {where}: {names}."] if names else []

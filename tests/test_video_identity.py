@@ -1,0 +1,275 @@
+"""A name means the file that the user means, as it is now, and a video keeps its split."""
+
+import json
+import shutil
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from text_videos import ask_about, features_of, follow_advice, make_set, reelqa, splits, write_videos
+from toy import FAST
+
+from reelqa.cache import FeatureCache
+from reelqa.cache.exchange import export_features, import_features
+from reelqa.common.errors import ReelError
+from reelqa.extract import Summary, extract
+from reelqa.infer import Answerer
+from reelqa.train import evaluate, predict, train
+
+
+def move(names, source, target):
+    target.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (source / name).rename(target / name)
+
+
+def one_of_each(splits):
+    return list({split: video for video, split in splits.items()}.values())
+
+
+def assert_own_features(root, count):
+    cache = FeatureCache()
+    dataset = (manifest := cache.manifest()).dataset()
+    features = cache.select(manifest, "clip", dataset.clips)
+    assert len(features) == count
+    for video, values in features.items():
+        np.testing.assert_array_equal(values, features_of((root / dataset.clips[video].path).read_bytes()))
+
+
+def test_copies_share_a_split_and_those_that_the_user_parted_are_reported(pets):
+    names = make_set(pets, 60)
+    copies = [shutil.copy(pets / name, pets / name.replace(".", " copy.")).name for name in names]
+    ask_about(pets / "questions.csv", names + copies)
+    assert "no copy of one" in reelqa("data", "check", "--dataset", "pets")
+    assert extract("pets") == Summary(done=60, cached=60)
+    made = splits()
+    assert all(made[f"v{n}"] == made[f"v{n} copy"] for n in range(60)) and len(set(made.values())) == 3
+    (pets / "questions.csv").unlink()
+    ask_about(pets / "train.csv", names)
+    ask_about(pets / "test.csv", copies[:2])
+    checked = reelqa("data", "check", "--dataset", "pets")
+    assert "Copies of one video in both" in checked and "v0 = v0 copy" in checked and "No video is in" not in checked
+
+
+@pytest.mark.parametrize("first_by", ["extract", "train"])
+def test_a_video_keeps_its_split_when_namesakes_arrive_and_a_new_copy_joins_it(pets, first_by):
+    day1, day2 = ([f"day{day}/{number:03}.mp4" for number in range(200)] for day in (1, 2))
+    write_videos(pets, day1)
+    if first_by == "train":  # which reads questions that were added after extraction
+        extract("pets")
+    ask_about(pets / "questions.csv", day1)
+    if first_by == "extract":
+        extract("pets")
+    before = splits()
+    write_videos(pets, day2)
+    again = [shutil.copy(pets / name, pets / f"again{number}.mp4").name for number, name in enumerate(day1)]
+    ask_about(pets / "questions.csv", day1 + day2 + again)
+    extract("pets")
+    after = splits()
+    assert before.items() <= after.items()
+    assert [after[name[:-4]] for name in again] == list(before.values())
+    assert 10 < Counter(after[name[:-4]] for name in day2)["test"] < 35
+
+
+def test_splits_survive_renaming_a_copied_folder_and_a_while_without_questions(pets):
+    names = [f"{folder}/{number}.mp4" for folder in "ab" for number in range(30)]
+    write_videos(pets, names)
+    ask_about(pets / "questions.csv", names[:30])
+    extract("pets")
+    ask_about(pets / "questions.csv", names)
+    extract("pets")
+    before = splits()
+    ask_about(pets / "questions.csv", one_of_each(before))
+    extract("pets")
+    reelqa("cache", "gc", "--delete")
+    ask_about(pets / "questions.csv", names)
+    shutil.copytree(pets.rename("elsewhere"), pets)
+    extract("pets")
+    assert splits() == before
+    renamed = [(pets / name).rename(pets / f"new{number}.mp4").name for number, name in enumerate(names)]
+    ask_about(pets / "questions.csv", renamed)
+    assert extract("pets") == Summary(cached=60)
+    assert list(splits().values()) == list(before.values())
+
+
+def test_a_split_that_format_1_recorded_is_kept(pets):
+    [stored] = Path(__file__).with_name("format-1").glob("cache/datasets/toy/*")
+    shutil.copytree(stored, FeatureCache().manifest_of("pets", pets).folder)
+    recorded = {q.video: q.split for q in FeatureCache().manifest().dataset().questions}
+    write_videos(pets, names := [f"{video}.mp4" for video in recorded])
+    ask_about(pets / "questions.csv", one_of_each(recorded))
+    extract("pets")
+    reelqa("cache", "gc", "--delete")
+    ask_about(pets / "questions.csv", names)
+    extract("pets")
+    assert splits() == recorded
+
+
+def test_videos_are_found_where_they_are_now(pets):
+    names = make_set(pets)
+    extract("pets")
+    before = splits()
+    move(names, pets, pets / "clips")
+    write_videos(pets / "clips", ["v3.mp4"], "second take")
+    assert_own_features(pets, 19)
+    assert extract("pets") == Summary(done=1, cached=19)
+    assert_own_features(pets, 20)
+    assert splits() == {f"clips/{video}": split for video, split in before.items()}
+    assert extract("pets", clip_model="another") == Summary(done=20)
+
+
+def test_a_path_that_is_out_of_date_follows_its_video(pets):
+    write_videos(pets, names := [f"old/v{number}.mp4" for number in range(5)])
+    ask_about(pets / "questions.csv", names)
+    extract("pets")
+    (pets / "old").rename(pets / "new")
+    assert extract("pets") == Summary(cached=5)
+    write_videos(pets, ["new/v1.mp4"])
+    assert extract("pets") == Summary(done=1, cached=4)
+    assert_own_features(pets, 5)
+
+
+@pytest.mark.parametrize("arrives", ["before", "after"])
+def test_a_deleted_video_does_not_give_way_to_another_of_its_name(pets, arrives):
+    names = make_set(pets, 5)
+    own = features_of((pets / "v0.mp4").read_bytes())
+    if arrives == "before":
+        write_videos(pets, ["week2/v0.mp4"])
+    extract("pets")
+    (pets / "v0.mp4").unlink()
+    write_videos(pets, ["week2/v0.mp4"])
+    ask_about(pets / "questions.csv", names + ["week2/v0.mp4"] * (arrives == "after"))
+    extract("pets")
+    assert FeatureCache().manifest().dataset().questions[0].video == "v0"
+    np.testing.assert_array_equal(FeatureCache().features()["v0"], own)
+
+
+def test_videos_added_after_an_import_are_extracted_and_the_imported_rows_stay_theirs(pets):
+    ask_about(pets / "questions.csv", names := [f"v{number}.mp4" for number in range(20)])
+    np.savez("theirs.npz", **{name[:-4]: np.full((4, 8), number + 1) for number, name in enumerate(names)})
+    import_features(FeatureCache(), Path("theirs.npz"), "pets")
+    before, imported = splits(), FeatureCache().features().spec.id
+    assert "none of the data set's videos" in reelqa("extract", "--dataset", "pets", status=1)
+    write_videos(pets / "clips", names)
+    assert extract("pets") == Summary(done=20)
+    reelqa("cache", "gc", "--delete")
+    assert FeatureCache().features("pets", imported)["clips/v7"][0, 0] == 8
+    assert list(splits().values()) == list(before.values())
+
+
+def test_an_import_names_videos_as_questions_do(pets):
+    write_videos(pets, ["clips/007.mp4", "clips/Rex.mp4", "a.mp4", "x/a.mp4"])
+    ask_about(pets / "questions.csv", ["7", "rex", "a.mp4", "x/a.mp4"])
+    values = {"7": 1, "rex.mp4": 2, "a": 3, "x/a": 4}
+    np.savez("theirs.npz", **{name: np.full((4, 8), value) for name, value in values.items()})
+    import_features(FeatureCache(), Path("theirs.npz"), "pets")
+    found = {video: rows[0, 0] for video, rows in FeatureCache().features().items()}
+    assert found == {"clips/007": 1, "clips/Rex": 2, "a": 3, "x/a": 4}
+
+
+def test_msvd_goes_by_the_numbers_of_its_mapping(pets, tmp_path):
+    root, numbers = tmp_path / "msvd", {"abc_5_15": 1, "xyz_51_5": 2, "a1b_0_9": 3}
+    write_videos(root, [f"YouTubeClips/{name}.avi" for name in numbers])
+    (root / "youtube_mapping.txt").write_text("\r\n".join(f"{name} vid{number}" for name, number in numbers.items()))
+    for number, split in enumerate(("train", "val", "test"), 1):
+        (root / f"{split}_qa.json").write_text(json.dumps([{"video_id": number, "question": "who?", "answer": "a"}]))
+    extract("msvd", root)
+    ours = FeatureCache().features()
+    export_features(FeatureCache(), "msvd", "clip", Path("out.pth"))
+    exported = torch.load("out.pth", weights_only=True)
+    import_features(other := FeatureCache(tmp_path / "other"), Path("out.pth"), "msvd", root)
+    assert len(exported) == 3
+    for name, number in numbers.items():
+        np.testing.assert_array_equal(exported[number], ours[name])
+        np.testing.assert_array_equal(other.features()[name], ours[name])
+
+
+def declare_too_much(path):
+    if path.suffix == ".h5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("v0", (10**9, 768), "f4", fillvalue=1)
+    elif path.suffix == ".pth":
+        torch.save({"v0": torch.ones(1, 768).expand(10**9, 768)}, path)
+    else:
+        with zipfile.ZipFile(path, "w") as archive, archive.open("v0.npy", "w") as member:
+            np.lib.format.write_array_header_1_0(
+                member, {"descr": "<f4", "fortran_order": False, "shape": (10**9, 768)}
+            )
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".npz", ".pth"])
+def test_a_small_file_that_declares_more_than_memory_is_refused_unread(pets, suffix):
+    make_set(pets, 3)
+    declare_too_much(path := Path(f"small{suffix}"))
+    assert "the limit is 134,217,728 values" in reelqa("cache", "import", path, "--dataset", "pets", status=1)
+
+
+@pytest.fixture
+def small(roberta):
+    return FAST | {"language_model": roberta, "width": 32, "epochs": 1}
+
+
+@pytest.fixture
+def run(pets, small):
+    make_set(pets, 30)
+    extract("pets", clip_model="small")
+    return train(settings=small).folder
+
+
+@pytest.mark.parametrize("content", ["another video".ljust(40), "longer" * 40, ""], ids=["same size", "other", "empty"])
+def test_a_replaced_video_counts_as_not_extracted(run, pets, small, content):
+    video = next(video for video, split in splits().items() if split == "test")
+    answerer = Answerer.load(run)
+    answerer.ask(video, "what is it")
+    (pets / f"{video}.mp4").write_text(content)
+    for use in lambda: train(settings=small), lambda: evaluate(run), lambda: answerer.ask(video, "what is it"):
+        with pytest.raises(ReelError, match="[Cc]hanged since") as refusal:
+            use()
+    assert video not in FeatureCache().features()
+    if content:
+        assert "1 done, 29 cached" in follow_advice(str(refusal.value))
+        assert answerer.ask(video, "what is it").answer and evaluate(run)["missing_features"] == 0
+
+
+def test_a_video_that_was_only_touched_or_deleted_keeps_its_features(run, pets):
+    shutil.copy((pets / "v1.mp4").rename("v1.mp4"), pets)
+    (pets / "v2.mp4").unlink()
+    assert len(FeatureCache().features()) == 30 and evaluate(run, "train")["missing_features"] == 0
+
+
+@pytest.mark.parametrize("place", ["v1.mp4", "clips/v1.mp4"])
+def test_predict_never_answers_about_another_video_of_the_same_name(run, pets, place):
+    write_videos(week := Path("week 2"), [place], "new")
+    (week / "questions.csv").write_text("video,question\nv1.mp4,what is it\n")
+    refusal = reelqa("predict", run, week / "questions.csv", status=1)
+    assert str(week / place) in refusal and str(pets / "v1.mp4") in refusal
+    assert json.loads(follow_advice(refusal))["video"] == place[:-4]
+    np.testing.assert_array_equal(
+        FeatureCache().features("week-2")[place[:-4]], features_of((week / place).read_bytes())
+    )
+    (week / "theirs.csv").write_text(f"video,question\n{pets / 'v1.mp4'},what is it\n")
+    assert predict(run, week / "theirs.csv")[0]["video"] == "v1"
+    shutil.copy(pets / "v1.mp4", week / place)
+    assert predict(run, week / "questions.csv")[0]["video"] == "v1"
+
+
+def test_predict_names_the_set_that_lacks_features_and_a_command_that_makes_them(run, tmp_path):
+    write_videos(tmp_path / "new", ["n1.mp4"])
+    (asked := tmp_path / "new/asked.csv").write_text("video,question\nn1,what is it\n")
+    extract("new", tmp_path / "new", clip_model="another")
+    refusal = reelqa("predict", run, asked, "--dataset", "new", status=1)
+    assert "has none for new" in refusal and "1 done" in follow_advice(refusal)
+    assert "n1" in reelqa("predict", run, asked, "--dataset", "new")
+    assert json.loads(follow_advice(reelqa("predict", run, asked, status=1)))["video"] == "n1"
+
+
+def test_ask_takes_the_names_that_questions_do_but_no_other_folders_file(run):
+    answerer = Answerer.load(run)
+    assert answerer.ask("V1.mp4", "what is it") == answerer.ask("v1", "what is it")
+    Path("week2").mkdir()
+    with pytest.raises(ReelError, match="week2/v1.mp4: no such file"):
+        answerer.ask("week2/v1.mp4", "what is it")
