@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import open_clip
 import pytest
@@ -53,6 +54,14 @@ def test_a_text_tower_fetches_what_it_needs_once(hub, tmp_path, roberta, family,
         torch.testing.assert_close(ClipText(clip_spec("hf-hub:someone/clip"))(TEXTS, torch.device("cpu")), expected)
     assert hub.requests == []
     assert not list(hub.cache.glob("*roberta/snapshots/*/model.safetensors"))
+
+
+def test_a_downloaded_language_model_loads_without_a_request(hub, gpt2):
+    hub.folders["someone/gpt2"] = Path(gpt2)
+    load_pretrained("someone/gpt2", "gpt2")
+    hub.requests.clear()
+    load_pretrained("someone/gpt2", "gpt2")
+    assert hub.requests == []
 
 
 def test_with_every_model_downloaded_nothing_asks_the_hub(hub, tmp_path, roberta):

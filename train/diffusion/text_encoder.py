@@ -9,7 +9,7 @@ from open_clip.transformer import TextTransformer
 from torch import Tensor
 
 from ...cache import FeatureSpec
-from ...common.clip_towers import open_clip_name, text_model
+from ...common.clip_towers import open_clip_name, text_key, text_model
 from ...common.errors import ReelError
 from ...common.files import read_json
 from ...common.hub import (
@@ -54,13 +54,9 @@ def _find(spec: FeatureSpec) -> ClipFiles:
         ) from error
 
 
-def _text_key(architecture: dict[str, Any]) -> str:
-    return "text_cfg" if "text_cfg" in architecture else "multimodal_cfg"  # MaMMUT's decoder is its text tower
-
-
 def _with_local_paths(architecture: dict[str, Any], files: ClipFiles) -> dict[str, Any]:
     """With paths on this disk for what open_clip would otherwise ask the hub about."""
-    text = dict(architecture[_text_key(architecture)])
+    text = dict(architecture[text_key(architecture)])
     if name := text.get("hf_model_name"):
         config = model_file(name, ["config.json"])
         if (model_type := read_json(config).get("model_type")) not in arch_dict:
@@ -69,11 +65,11 @@ def _with_local_paths(architecture: dict[str, Any], files: ClipFiles) -> dict[st
     for key in ("tiktoken_bpe_path", "tiktoken_config_path"):
         if text.get(key):
             text[key] = str(model_file(files.source, [text[key]]))
-    return architecture | {_text_key(architecture): text}
+    return architecture | {text_key(architecture): text}
 
 
 def _tokenizer(architecture: dict[str, Any], files: ClipFiles) -> Any:
-    text = architecture[_text_key(architecture)]
+    text = architecture[text_key(architecture)]
     if not (named := text.get("hf_tokenizer_name")):
         with open_clip_name(architecture) as name:
             return open_clip.get_tokenizer(name)
