@@ -18,6 +18,7 @@ class ManifestWriter:
     def __init__(self, manifest: Manifest, dataset: Dataset) -> None:
         self.manifest = manifest
         self._contents = Contents(dataset.root.resolve(), manifest.videos | dataset.contents)
+        self._just_read = dataset.contents
         self._log = PartWriter(manifest.folder, "videos")
         self._pending: dict[str, dict[str, Any]] = {"videos": {}, "checked": {}} | manifest.news_in(dataset)
         # A cache that may only be read can still tell that all is cached.
@@ -62,19 +63,17 @@ class ManifestWriter:
         earlier = dict(manifest.known_clips)
         if not manifest.fault:
             earlier |= {id: clip for id, clip in manifest.former_clips.items() if not has_boxes(earlier[id])}
-        former = []
-        for id, clip in sorted(earlier.items()):
-            now = dataset.clips.get(id)
-            if (has_boxes(clip) and not has_boxes(now)) if now else id not in moved_from:
-                former.append(clip)
-        return former
+        unnamed = earlier.keys() - dataset.clips.keys() - moved_from
+        with_boxes = (id for id, clip in earlier.items() if clip.people and has_boxes(clip))
+        lost_boxes = {id for id in with_boxes if id in dataset.clips and not has_boxes(dataset.clips[id])}
+        return [earlier[id] for id in sorted(unnamed | lost_boxes)]
 
     def path(self, clip: Clip) -> str:
         return self._contents.path(clip)
 
     def remembered(self, clip: Clip) -> str | None:
         """The content key of a video that is unchanged since it was hashed, or is no longer on disk."""
-        seen = self._contents.remembered(clip)
+        seen = self._just_read.get(clip.id) or self._contents.remembered(clip)
         return seen.key if seen else None
 
     def identify(self, clip: Clip) -> str:

@@ -64,6 +64,7 @@ class FeatureCache:
             path = path.path
         self.path: Path = Path(path).expanduser().absolute() if path else default_cache()
         self._noted: set[str] = set()
+        self._last_read: Manifest | None = None  # kept for `recording`, which would otherwise parse it all again
 
     def features(self, dataset: str | None = None, kind: str = "clip") -> Features:
         """`kind` is clip, i3d, boxes or a feature set's id. A video whose file has changed is left out."""
@@ -181,13 +182,17 @@ class FeatureCache:
     def read_dataset(self, name: str, root: Path | str | None = None) -> Dataset:
         """Read the folder `root` (default `data/NAME`) as `extract` does: its videos keep their recorded splits."""
         root = Path("data", name) if root is None else Path(root).expanduser()
-        return self.manifest_of(name, root).read_folder(root)
+        self._last_read = self.manifest_of(name, root)
+        return self._last_read.read_folder(root)
 
     @contextmanager
     def recording(self, dataset: Dataset) -> Iterator[ManifestWriter]:
         """Record a data set's questions now, and its videos' keys as they are found. Write shards inside this."""
+        manifest = self.manifest_of(dataset.name, dataset.root)
+        if self._last_read and self._last_read.folder == manifest.folder:
+            manifest, self._last_read = self._last_read, None
         with lease(self.path):
-            writer = ManifestWriter(self.manifest_of(dataset.name, dataset.root), dataset)
+            writer = ManifestWriter(manifest, dataset)
             try:
                 yield writer
             finally:

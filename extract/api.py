@@ -89,7 +89,7 @@ def extract(
         "boxes": lambda: boxes_spec(str(box_model or BOX_MODEL)),
     }
     request = Request(
-        cache=store.path,
+        cache=store,
         specs=[specs[kind]() for kind in kinds],
         precision=precision,
         device=device,

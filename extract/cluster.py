@@ -9,6 +9,7 @@ from typing import Any
 
 import joblib
 
+from ..cache import FeatureCache
 from ..common.errors import ReelError
 from ..common.progress import progress
 from ..common.ranks import Rank
@@ -40,7 +41,7 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
         client.subscribe_topic(topic, lambda event: advance(event[1]))
         world = len(client.nthreads())
         # Pickled once here: Dask would otherwise walk through every question of every share.
-        job = pickle.dumps((request, dataset))
+        job = pickle.dumps((replace(request, cache=FeatureCache(request.cache.path)), dataset))
         if world == 1:  # given a single slot, joblib would run the share here
             return client.submit(_on_worker, job, Rank(), topic).result()
         shares = (joblib.delayed(_on_worker)(job, Rank(number, world), topic) for number in range(world))

@@ -34,7 +34,7 @@ Advance = Callable[[int], None]
 class Request:
     """What to extract and how. It is the same for every rank."""
 
-    cache: Path
+    cache: FeatureCache
     specs: Sequence[FeatureSpec]
     precision: str
     device: str
@@ -64,9 +64,8 @@ def extract_share(
     report: Callable[[str, int, str], AbstractContextManager[Advance]] = progress,
 ) -> Summary:
     """Split by id first and subtract the cache second, so that ranks agree however far each has come."""
-    cache = FeatureCache(request.cache)
-    with cache.recording(dataset) as manifest:
-        share = Share(request, cache, manifest)
+    with request.cache.recording(dataset) as manifest:
+        share = Share(request, manifest)
         share.summary.share = str(rank) if rank.world > 1 else ""
         share.summary.missing += filter(rank.owns, dataset.missing_videos())
         clips = [clip for clip in islice(dataset.clips.values(), request.limit) if rank.owns(clip.id)]
@@ -79,12 +78,13 @@ def extract_share(
 
 
 class Share:
-    def __init__(self, request: Request, cache: FeatureCache, manifest: ManifestWriter) -> None:
+    def __init__(self, request: Request, manifest: ManifestWriter) -> None:
         self.summary = Summary()
-        self._request, self._cache, self._manifest = request, cache, manifest
-        self._sets = {spec.kind: cache.feature_set(spec) for spec in request.specs}
+        self._request, self._manifest = request, manifest
+        self._sets = {spec.kind: request.cache.feature_set(spec) for spec in request.specs}
         for features in self._sets.values():
             features.mend()
+        self._has_old_rows = any(shard.decoding < DECODING for found in self._sets.values() for shard in found.shards)
         self._misread: set[str] = set()  # the content of the videos that an earlier decoder got wrong
         # Copies of one video are decoded once, for the first clip that needs their key.
         self._taken: dict[str, dict[str, str]] = {kind: {} for kind in self._sets}
@@ -100,8 +100,10 @@ class Share:
 
     def _needs_check(self, clip: Clip, content: str) -> bool:
         """Whether its rows come from an earlier decoder, and nobody has looked whether that one got it right."""
+        if not self._has_old_rows or self._manifest.is_checked(content):
+            return False
         decodings = (self._sets[kind].decoding_of(key) for kind, key in self._keys(clip, content).items())
-        return any(0 < decoding < DECODING for decoding in decodings) and not self._manifest.is_checked(content)
+        return any(0 < decoding < DECODING for decoding in decodings)
 
     def is_cached(self, clip: Clip) -> bool:
         content = self._manifest.remembered(clip)

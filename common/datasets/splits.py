@@ -38,8 +38,8 @@ def hold_out(
     groups = _copies_together(videos, contents or {})
     splits = _kept_splits(groups, recorded or {}, wanted)
     wanted = wanted if splits else wanted[: len(groups) - 1]
-    ranked = _ranked(groups)
     empty = {"train", *wanted} - set(splits.values())
+    ranked = _ranked(groups) if empty or len(splits) < len(videos) else []
     splits |= _deal([(fraction, group) for fraction, group in ranked if group[0] not in splits], wanted, empty)
     if "val" not in splits.values():  # training needs it, and no test score depends on where it comes from
         trained = [(fraction, group) for fraction, group in ranked if splits[group[0]] == "train"]
@@ -51,7 +51,8 @@ def hold_out(
     note = f"No {' or '.join(wanted)} questions were given, so of {len(videos):,} videos we hold out {sizes}."
     if "test" in wanted and not counts["test"]:
         note += " A video that was for training or val never becomes a test video: add new ones, or a test file."
-    return [q._replace(split=splits[q.video]) if q.split == "train" else q for q in questions], note
+    held = {video: split for video, split in splits.items() if split != "train"}
+    return [q._replace(split=held[q.video]) if q.video in held and q.split == "train" else q for q in questions], note
 
 
 def _copies_together(videos: set[str], contents: Mapping[str, str]) -> list[list[str]]:

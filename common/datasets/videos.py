@@ -75,6 +75,8 @@ class VideoNames:
         name = name.replace("\\", "/").removeprefix("./").rstrip("/")
         if spelled := [self.clips[id] for id in self._spellings(name) if id in self.clips]:
             return spelled[:1]
+        if (clip := self.clips.get(without_extension(name))) and clip.path == name:
+            return [clip]
         folders = name.casefold().split("/")[:-1]
 
         def path(clip: Clip) -> str:
