@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from nltk.stem import PorterStemmer
 from nltk.tokenize import word_tokenize
 
 from ...common.datasets.nextqa import TYPES
@@ -58,7 +59,10 @@ def _similarity(word: str, other: str) -> float:
     if word == other:
         return 1.0
     first, second = _first_sense(word), _first_sense(other)
-    return (first and second and first.wup_similarity(second)) or 0.0
+    if not (first and second):
+        return 0.0
+    # The benchmark's nltk 3.3 joins separate taxonomies by a made-up root only where the first sense is a verb.
+    return first.wup_similarity(second, simulate_root=first.pos() == "v") or 0.0
 
 
 @cache
@@ -67,16 +71,24 @@ def _first_sense(word: str) -> Any:
 
 
 def _words(text: str) -> list[str]:
+    """Stop words go after lemmatising, as in the benchmark. So "his" stays, as the plural of "hi"."""
     lemmas = map(_lemma, word_tokenize(text.lower(), preserve_line=True))
     return [lemma for lemma in lemmas if lemma not in STOP_WORDS]
 
 
 @cache
 def _lemma(word: str) -> str:
-    if word in STOP_WORDS and word != "won":  # listed as a half of won't; the authors' tagger makes it win
-        return word
+    """As pywsd's: the shortest base form in the word's part of speech or, for a word that WordNet lacks, its stem."""
     wordnet = load_wordnet()
-    bases = [(base, pos) for pos in "nvar" for base in sorted(wordnet._morphy(word, pos), key=len)]
-    if len({base for base, _ in bases}) < 2:
-        return bases[0][0] if bases else word
-    return max(bases, key=lambda base: sum(lemma.count() for lemma in wordnet.lemmas(*base)))[0]
+    bases = {pos: forms for pos in "nvar" if (forms := wordnet._morphy(word, pos))}
+    if not bases:
+        stem = PorterStemmer().stem(word)
+        return stem if _first_sense(stem) else word
+    shortest = {pos: min(forms, key=len) for pos, forms in bases.items()}
+    if len(set(shortest.values())) == 1:  # counting is slow, and here it would decide nothing
+        return shortest.popitem()[1]
+
+    def frequency(pos: str) -> int:
+        return sum(lemma.count() for form in bases[pos] for lemma in wordnet.lemmas(form, pos))
+
+    return shortest[max(bases, key=frequency)]
