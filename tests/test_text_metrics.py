@@ -1,3 +1,5 @@
+import csv
+import json
 import math
 
 import pytest
@@ -6,12 +8,12 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tiny_language import make_roberta
 
 from reelqa.common.errors import ReelError
 from reelqa.train.scoring import model_metrics, wordnet
 from reelqa.train.scoring.text_metrics import text_scores, wups
 
-ROBERTA = "FacebookAI/roberta-base"
 # Of mixed lengths, in an order that sorting by length changes differently on the two sides.
 PAIRS = [
     ("Anna is walking slowly to the old house.", "She runs."),
@@ -107,6 +109,11 @@ DOG_CAT = 6 / 7  # Wu-Palmer similarity, as nltk's WordNet guide gives it
         ("dog zzxq", ["dog"], "other", 1, 1),  # the benchmark passes over a word that resembles none
         ("He was playing", ["plays"], "why", 1, 1),
         ("", ["dog"], "why", 0, 0),
+        ("dog", ["eat"], "why", 0, 0),  # from a noun, no root leads to a verb
+        ("quickly", ["angry"], "how", 0, 0),
+        ("eat", ["eat dog"], "why", 1, 1),  # so here the noun resembles none
+        ("his", ["hi"], "DB", 1, 1),  # lemmatised before stop words go
+        ("dolphine", ["dolphin"], "other", 1, 1),  # a word that WordNet lacks is stemmed
         ("two", ["three"], "count", 0, 0),
         ("no", ["yes"], "DB", 0, 0),
         ("no", ["yes", "no"], "yes/no", 1, 1),
@@ -115,6 +122,24 @@ DOG_CAT = 6 / 7  # Wu-Palmer similarity, as nltk's WordNet guide gives it
 def test_wups_by_hand(with_wordnet, prediction, references, kind, at_0, at_09):
     assert wups([prediction], [references], [kind], 0) == pytest.approx([at_0])
     assert wups([prediction], [references], [kind], 0.9) == pytest.approx([at_09])
+
+
+def test_wups_joins_verbs_by_a_root(with_wordnet):
+    eat, think = (wordnet.load_wordnet().synsets(word)[0] for word in ("eat", "believe"))
+    assert not eat.common_hypernyms(think)
+    steps = eat.min_depth() + 1 + think.min_depth() + 1
+    assert wups(["eat"], [["believe"]], ["why"], 0) == pytest.approx([2 / (steps + 2)])
+
+
+def test_wups_gives_the_figures_that_next_oe_publishes_for_hga(with_wordnet, real_data):
+    folder = real_data / "annotations/nextqa"
+    predictions = json.loads((folder / "hga-val-predictions.json").read_text())
+    rows = list(csv.DictReader((folder / "val.csv").read_text("utf-8").splitlines()))
+    said = [predictions[row["video"]][row["qid"]] for row in rows]
+    scores = wups(said, [[row["answer"]] for row in rows], [row["type"] for row in rows], 0)
+    for group, published in {"": 21.48, "C": 14.76, "T": 14.90, "D": 46.60}.items():
+        chosen = [score for score, row in zip(scores, rows, strict=True) if row["type"].startswith(group)]
+        assert 100 * sum(chosen) / len(chosen) == pytest.approx(published, abs=0.25)
 
 
 def test_without_wordnet_bleu_still_comes(monkeypatch):
@@ -132,25 +157,35 @@ def test_without_wordnet_bleu_still_comes(monkeypatch):
         wups(["dog"], [["cat"]], ["other"], 0)
 
 
-def test_bertscore_follows_its_paper_for_every_pair(tiny_bleurt):
-    scores = text_scores(PREDICTIONS, REFERENCES, bertscore_model=ROBERTA, bleurt_model=tiny_bleurt[0])
-    if "bertscore" in scores.unavailable:
-        pytest.skip(scores.unavailable["bertscore"])
-    tokenizer = transformers.AutoTokenizer.from_pretrained(ROBERTA)
-    model = transformers.AutoModel.from_pretrained(ROBERTA)
+def test_bertscore_is_the_bert_score_packages(tmp_path, monkeypatch):
+    import bert_score
 
-    @torch.no_grad()
-    def tokens(text):
-        states = model(**tokenizer(text, return_tensors="pt"), output_hidden_states=True).hidden_states
-        return torch.nn.functional.normalize(states[10][0, 1:-1], dim=-1)
-
-    for index, (prediction, reference) in enumerate(PAIRS):
-        f1 = 0.0
-        if prediction:
-            cosines = tokens(prediction) @ tokens(reference).T
-            f1 = float(2 / (1 / cosines.amax(1).mean() + 1 / cosines.amax(0).mean()))
-        assert scores.summary([index])["bertscore"] == pytest.approx(100 * (f1 - 0.814463) / (1 - 0.814463), abs=0.01)
-    assert ROBERTA in scores.variants["bertscore"]
+    # The package asks transformers 4 for a space before the text, and for an empty text's ids. Version 5 gives neither.
+    tokenizer, encode = transformers.RobertaTokenizer, transformers.RobertaTokenizer.encode
+    monkeypatch.setattr(
+        tokenizer,
+        "encode",
+        lambda self, text, add_prefix_space, **rest: encode(self, " " * add_prefix_space + text, **rest),
+    )
+    monkeypatch.setattr(tokenizer, "build_inputs_with_special_tokens", lambda self, _: encode(self, ""), raising=False)
+    monkeypatch.chdir(tmp_path)  # the package knows a model's layer and baseline by its name
+    make_roberta("roberta-base", num_hidden_layers=11, max_position_embeddings=514, initializer_range=0.1)
+    tokenizer.from_pretrained("roberta-base", model_max_length=512).save_pretrained("roberta-base")
+    pairs = [
+        *PAIRS,
+        ("red circle", ""),
+        (" ", "\n"),
+        ("RED Circle", "red circle"),
+        ("  the   red\tcircle \n", "the red circle ."),
+        ("red </s> blue", "<s>"),
+        ("café 猫", "cafe"),
+        ("he said hello " * 200, "she said goodbye " * 300),
+    ]
+    predictions, references = map(list, zip(*pairs, strict=True))
+    *_, expected = bert_score.score(predictions, references, "roberta-base", lang="en", rescale_with_baseline=True)
+    scores = text_scores(predictions, references, bertscore_model="roberta-base", bleurt_model=".")
+    assert scores.values["bertscore"].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    assert "roberta-base" in scores.variants["bertscore"]
 
 
 def test_bleurt_reads_the_reference_first(tiny_bleurt, tmp_path):
@@ -177,14 +212,14 @@ def test_a_checkpoint_without_a_scoring_layer_is_not_run_on_random_weights(tiny_
         model_metrics.bleurt(PAIRS, str(tmp_path), "cpu")
 
 
-def test_without_a_network_the_models_are_named_and_the_rest_comes(monkeypatch, capfd):
+def test_without_a_network_the_models_are_named_and_the_rest_comes(monkeypatch, capfd, tmp_path):
     def refuse(*args, **kwargs):
         raise ConnectionError("no route\nand more")
 
-    monkeypatch.setattr(model_metrics, "get_hf_file_metadata", refuse)
-    monkeypatch.setattr(model_metrics, "try_to_load_from_cache", lambda *args: None)
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", refuse)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     scores = text_scores(["a dog"], ["a dog"])
-    assert scores.unavailable["bleurt"] == "cannot load the model Elron/bleurt-base-512: no route"
+    assert "Elron/bleurt-base-512" in scores.unavailable["bleurt"] and "\n" not in scores.unavailable["bleurt"]
     assert "roberta-large" in scores.unavailable["bertscore"]
     assert scores.summary()["bleu1"] == pytest.approx(100)
     assert capfd.readouterr() == ("", "")

@@ -1,76 +1,86 @@
 """The two metrics that need a pretrained model: BERTScore and BLEURT."""
 
 import os
-import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from torch import Tensor
 
 from ...common.errors import ReelError
-from ...common.hub import unavailable
 from ...common.progress import progress
+from ..pretrained import load_model
 
+T = TypeVar("T")
 Pair = tuple[str, str]  # prediction, reference
 BATCH = 64
+HELD_PAIRS = 1024  # whose token vectors are in memory at once
 MAX_TOKENS = 512
-HUB_TIMEOUT = 5  # seconds
 # The layer that BERTScore's authors chose for each model, and their mean F1 of unrelated English sentences there
 # (Zhang et al. 2020, github.com/Tiiiger/bert_score). Kept here so that rescaling needs no network.
 BASELINES = {"roberta-large": (17, 0.83122575), "roberta-base": (10, 0.814463)}
 
 
+@torch.inference_mode()
 def bertscore(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list[float], str]:
-    """Baseline-rescaled F1 of each pair, and the variant in words."""
-    import torchmetrics
-    from torchmetrics.functional.text import bert_score
-
+    """Baseline-rescaled F1 of each pair, as the bert-score package gives it, and the variant in words."""
     name = os.path.basename(os.path.normpath(checkpoint))
     if name not in BASELINES:
         raise ReelError(f"no BERTScore baseline is known for {checkpoint}; use {' or '.join(BASELINES)}")
     layer, baseline = BASELINES[name]
-    # The layers above the one that is read would run for nothing.
-    tokenizer, model = _load(transformers.AutoModel, checkpoint, device, num_hidden_layers=layer)
-    texts = list({text for pair in pairs for text in pair})
-    lengths = dict(
-        zip(texts, map(len, tokenizer(texts, truncation=True, max_length=MAX_TOKENS).input_ids), strict=True)
-    )
-
-    def shape(pair: Pair) -> tuple[int, int]:
-        return lengths[pair[0]], lengths[pair[1]]
-
-    # torchmetrics sorts predictions and references by length, each apart, and undoes that wrongly (1.9), which pairs
-    # texts with the wrong partners. Among pairs of one shape there is nothing to sort, and no padding.
-    scores: dict[Pair, float] = {}
-    with progress("BERTScore", len(pairs), "answers") as advance, _quiet():
-        for size, alike in groupby(sorted(pairs, key=shape), key=shape):
-            for batch in _batches(list(alike)):
-                result = bert_score(
-                    [prediction for prediction, _ in batch],
-                    [reference for _, reference in batch],
-                    model=model,
-                    user_tokenizer=tokenizer,
-                    num_layers=layer,
-                    max_length=max(size),
-                    truncation=True,
-                    device=device,
-                )
-                scores.update(zip(batch, torch.as_tensor(result["f1"]).reshape(-1).tolist(), strict=True))
-                advance(len(batch))
-    variant = f"torchmetrics {torchmetrics.__version__}, F1 of {checkpoint} at layer {layer}, no idf, baseline-rescaled"
-    return [(scores[pair] - baseline) / (1 - baseline) for pair in pairs], variant
+    model, tokenizer = load_model(checkpoint, num_hidden_layers=layer)  # higher layers would run for nothing
+    model.to(device).eval()
+    scores: list[float] = []
+    with progress("BERTScore", len(pairs), "answers") as advance:
+        for chunk in _batches(pairs, HELD_PAIRS):
+            tokens = _embed(model, tokenizer, sorted({text for pair in chunk for text in pair}))
+            f1 = torch.stack([_f1(tokens[prediction], tokens[reference]) for prediction, reference in chunk])
+            scores += f1.nan_to_num(0.0).tolist()  # an empty text scores 0
+            advance(len(chunk))
+    variant = f"F1 of {checkpoint} at layer {layer}, no idf, baseline-rescaled, as bert-score 0.3.13"
+    return [(score - baseline) / (1 - baseline) for score in scores], variant
 
 
+class _Tokens(NamedTuple):
+    vectors: Tensor  # [L, D], of unit length
+    weights: Tensor  # [L], summing to 1. <s> and </s> have none, but other tokens may match them.
+
+
+def _embed(model: Any, tokenizer: Any, texts: Sequence[str]) -> dict[str, _Tokens]:
+    """A batch holds texts of one length, so nothing is spent on padding."""
+    # RoBERTa knows a word by the space before it, so the first word gets one too.
+    spaced = [f" {text.strip()}" if text.strip() else "" for text in texts]
+    ids = dict(zip(texts, tokenizer(spaced, truncation=True, max_length=MAX_TOKENS).input_ids, strict=True))
+    by_length = defaultdict(list)
+    for text in texts:
+        by_length[len(ids[text])].append(text)
+    embedded: dict[str, _Tokens] = {}
+    for batch in (batch for alike in by_length.values() for batch in _batches(alike)):
+        inputs = torch.tensor([ids[text] for text in batch], device=model.device)  # [B, L]
+        vectors = torch.nn.functional.normalize(model(inputs).last_hidden_state, dim=-1)
+        counted = (inputs != tokenizer.cls_token_id) & (inputs != tokenizer.sep_token_id)
+        embedded |= zip(batch, map(_Tokens, vectors, counted / counted.sum(1, keepdim=True)), strict=True)
+    return embedded
+
+
+def _f1(prediction: _Tokens, reference: _Tokens) -> Tensor:
+    """Each token is matched to its closest in the other text."""
+    cosines = prediction.vectors @ reference.vectors.T
+    precision = cosines.amax(1) @ prediction.weights
+    recall = cosines.amax(0) @ reference.weights
+    return 2 * precision * recall / (precision + recall)
+
+
+@torch.inference_mode()
 def bleurt(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list[float], str]:
     """The regression output for each pair, and the variant in words."""
-    tokenizer, model = _load(transformers.AutoModelForSequenceClassification, checkpoint, device)
+    model, tokenizer = load_model(checkpoint, transformers.AutoModelForSequenceClassification)
+    model.to(device).eval()
     limit = min(MAX_TOKENS, model.config.max_position_embeddings)
     scores: dict[Pair, float] = {}
-    with progress("BLEURT", len(pairs), "answers") as advance, torch.inference_mode(), _quiet():
+    with progress("BLEURT", len(pairs), "answers") as advance:
         for batch in _batches(sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))):
             inputs = tokenizer(
                 [reference for _, reference in batch],
@@ -86,42 +96,5 @@ def bleurt(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list[fl
     return [scores[pair] for pair in pairs], f"transformers {transformers.__version__}, {checkpoint}"
 
 
-def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
-    return (pairs[start : start + BATCH] for start in range(0, len(pairs), BATCH))
-
-
-def _load(auto_model: Any, checkpoint: str, device: str, **config: int) -> tuple[Any, Any]:
-    try:
-        offline = os.path.isdir(checkpoint)
-        if not offline:
-            try:  # one short try, where from_pretrained would keep retrying, aloud, for each file
-                get_hf_file_metadata(hf_hub_url(checkpoint, "config.json"), timeout=HUB_TIMEOUT)
-            except Exception:
-                if not (offline := isinstance(try_to_load_from_cache(checkpoint, "config.json"), str)):
-                    raise
-        with _quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, local_files_only=offline)
-            model, report = auto_model.from_pretrained(
-                checkpoint, local_files_only=offline, dtype=torch.float32, output_loading_info=True, **config
-            )
-        # transformers fills what a checkpoint lacks with random numbers. BERTScore does not use RoBERTa's pooler.
-        if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
-            raise ValueError(f"it has no weights for {lacking[0]}")
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the system's
-        raise unavailable(checkpoint, error) from error
-    return tokenizer, model.to(device).eval()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+def _batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
