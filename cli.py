@@ -243,7 +243,7 @@ def predict(**given: Any) -> None:
 
 @main.command()
 @click.argument("runs", nargs=-1, required=True, type=PATH)
-@options(split_option, cache_option, device_option)
+@options(split_option, other_dataset, decoding_option, skip_option, cache_option, device_option)
 def compare(**given: Any) -> None:
     """Compare runs, with intervals and paired differences from the first."""
     from reelqa.train import compare

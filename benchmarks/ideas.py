@@ -25,7 +25,7 @@ from reelqa.train.corpus import Corpus
 from reelqa.train.diffusion.grounded import GroundedConfig
 from reelqa.train.diffusion.head import DiffusionHead
 from reelqa.train.loop import Position, run_epoch
-from reelqa.train.scoring.bootstrap import interval
+from reelqa.train.scoring.bootstrap import paired_interval
 from reelqa.train.step import Stepper
 from reelqa.train.videos import Videos
 from reelqa.train.vocabulary import count_answers
@@ -161,7 +161,7 @@ def run(path, seeds, processes, device, also):
             right |= rows
     videos, default = np.load(path)["questions"][:, 0], right["default recipe"]
     rows = [
-        [name, f"{100 * row.mean():.1f}", "" if row is default else interval(row - default, videos).text("+")]
+        [name, f"{100 * row.mean():.1f}", "" if row is default else paired_interval(row, default, videos).text("+")]
         for name, row in right.items()
     ]
     print(table(["model", "accuracy", "paired difference"], rows))

@@ -103,8 +103,8 @@ def test_compare_pairs_runs_and_averages_seeds(run, tmp_path):
     for seed in 1, 2:
         reelqa("train", "--blind", "--config", "small.toml", "--seed", seed, "--out", tmp_path / str(seed))
     lines = reelqa("compare", tmp_path / "1", tmp_path / "2", run).stdout.splitlines()
-    assert "100.0 [100.0, 100.0]" in lines[-2] and "+75.0 [" in lines[-2]
-    assert "mean of 2 seeds" in lines[-1] and "25.0 [" in lines[-1]
+    assert "mean of 2 seeds" in lines[-2] and "25.0 [" in lines[-2]
+    assert "100.0 [" in lines[-1] and "[100.0," not in lines[-1] and "+75.0 [" in lines[-1]
 
 
 def test_tables_train_a_shared_row_once_and_resume(toy, roberta, tmp_path):

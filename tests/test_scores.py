@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,11 @@ from torchmetrics.functional.classification import binary_calibration_error
 
 from reelqa.common.records import Question
 from reelqa.train.head import Candidate, Prediction
-from reelqa.train.scoring.bootstrap import interval
+from reelqa.train.scoring import bootstrap
+from reelqa.train.scoring.bootstrap import interval, paired_interval
 from reelqa.train.scoring.calibration import Calibration, calibration_error
-from reelqa.train.scoring.scores import describe, score, text_summaries
+from reelqa.train.scoring.scores import UNKNOWN_OVERLAP, describe, score, text_summaries
+from reelqa.train.training_set import TrainingSet
 
 
 def test_scores_by_hand():
@@ -29,15 +33,15 @@ def test_scores_by_hand():
         said("cat", classifier="cat"),
         None,
     ]
-    train = [asked("cat", "what", ""), asked("cat", "what", ""), asked("man", "who", "")]
-    metrics = score(questions, predictions, train, ["cat", "dog", "man"])
+    training = TrainingSet(train_videos=[], val_videos=[], commonest_answer="cat", commonest_by_type={"who": "man"})
+    metrics = score(questions, predictions, training.guesses(questions), ["cat", "dog", "man"])
     assert [metrics[name] for name in ("accuracy", "top5", "coverage", "missing_features")] == [25, 50, 75, 1]
     assert metrics["estimates"] == {"classifier": 50, "one_step": 0, "all_steps": 25}
     assert metrics["by_type"] == {"what": {"accuracy": 50, "questions": 2}, "who": {"accuracy": 0, "questions": 2}}
     assert metrics["by_level"]["easy"] == {"accuracy": 100, "questions": 1}
     assert list(metrics["baselines"].values()) == [25, 50]
     assert metrics["calibration_error"] == pytest.approx(0.75 - 1 / 3)
-    assert "50.0 / 0.0 / 25.0" in describe(metrics | {"split": "test"})
+    assert "50.0 / 0.0 / 25.0" in describe(metrics | UNKNOWN_OVERLAP | {"split": "test"})
 
 
 def test_generated_answers_are_scored_the_right_way_round():
@@ -59,6 +63,50 @@ def test_intervals_resample_videos_and_not_questions():
     found = interval(np.repeat(right, 10), np.repeat(np.arange(400), 10).astype(str))
     assert found.mean == pytest.approx(100 * right.mean())
     assert found.high - found.low == pytest.approx(2 * 1.96 * 100 * right.std() / 400**0.5, rel=0.08)
+
+
+@pytest.mark.parametrize("videos, right", [(2, 0), (2, 2), (10, 3), (40, 39), (300, 0)])
+def test_few_videos_or_few_exceptions_get_the_exact_binomial_bounds(videos, right):
+    def at_most(count, p):
+        return sum(math.comb(videos, k) * p**k * (1 - p) ** (videos - k) for k in range(count + 1))
+
+    found = interval(np.repeat(np.arange(videos) < right, 3), np.repeat(np.arange(videos), 3))
+    assert found.high == 100 if right == videos else at_most(right, found.high / 100) == pytest.approx(0.025, abs=0.01)
+    assert found.low == 0 if right == 0 else at_most(right - 1, found.low / 100) == pytest.approx(0.975, abs=0.01)
+
+
+def test_runs_that_agree_on_every_question_may_still_differ_on_other_videos():
+    right, videos = np.arange(60) % 3 == 0, np.arange(60) // 3
+    bound = 100 * (1 - 0.025 ** (1 / 20))
+    assert paired_interval(right, right, videos) == pytest.approx((0, -bound, bound), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "sizes, truth",
+    [([3, 3], 0.3), ([10] * 8, 0.1), ([5] * 30, 0.97), ([400] + [2] * 120, 0.3), ([5] * 200, 0.01), ([8] * 120, 0.3)],
+    ids=["two videos", "eight", "nearly all right", "one has most questions", "rarely right", "ordinary"],
+)
+def test_intervals_cover_the_truth(monkeypatch, sizes, truth):
+    monkeypatch.setattr(bootstrap, "RESAMPLES", 200)
+    random, videos = np.random.default_rng(0), np.repeat(np.arange(len(sizes)), sizes)
+    covered = []
+    for _ in range(150):
+        chances = random.beta(truth, 1 - truth, len(sizes))
+        found = interval(random.random(len(videos)) < chances[videos], videos)
+        covered.append(found.low <= 100 * truth <= found.high)
+    assert np.mean(covered) >= 0.91
+
+
+def test_a_hundred_ordinary_videos_get_the_plain_percentile_interval():
+    random = np.random.default_rng(1)
+    sizes = random.integers(1, 40, 100)
+    videos = np.repeat(np.arange(100), sizes)
+    one = random.random(len(videos)) < random.beta(2, 4, 100)[videos]
+    other = one ^ (random.random(len(videos)) < 0.1)
+    for values, found in (one, interval(one, videos)), (1.0 * one - other, paired_interval(one, other, videos)):
+        draws = np.random.default_rng(0).integers(100, size=(2000, 100))
+        means = np.bincount(videos, values)[draws].sum(1) / sizes[draws].sum(1)
+        assert found[1:] == pytest.approx(100 * np.percentile(means, [2.5, 97.5]), abs=0.01)
 
 
 def test_calibration_recovers_a_known_distortion_and_its_error_is_torchmetrics():

@@ -8,12 +8,16 @@ from typing import Any
 
 from ..cache import FeatureCache
 from ..common.errors import ReelError
-from ..common.files import read_json, write_bytes
+from ..common.files import write_bytes
 from ..common.table import table
-from .comparison import evaluated
+from .evaluation import current_scores
+from .exam import Exam
 from .heads import HEADS
+from .prediction import run_corpus
+from .run import Run
 from .scoring.bootstrap import Interval
-from .scoring.scores import TEXT_METRICS
+from .scoring.scores import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
+from .seeds import INCIDENTAL, settings_without
 from .training import train
 
 Rows = dict[str, dict[str, Any]]  # a row's name, and how its settings differ from the paper's recipe
@@ -67,31 +71,53 @@ def tables(
     head, groups = PAPERS[paper]
     if unknown := set(only) - groups.keys():
         raise ReelError(f"{paper} has no table {', '.join(sorted(unknown))}: its tables are {', '.join(groups)}")
-    manifest = FeatureCache(cache).manifest(dataset)
+    store = FeatureCache(cache)
+    manifest = store.manifest(dataset)
     folder = Path(out or Path("runs", f"{manifest.folder.parent.name}-{paper}-tables"))
     base = HEADS[head].recipes["paper"].updated(settings or {})
     usual = asdict(HEADS[head].plan(base, manifest.dataset(), ["clip"], [])[0] if head == "diffusion" else base)
     sections = []
     for title in only or groups:
-        results = {}
+        runs, results = [], {}
         for name, changes in groups[title].items():
             # Named by what differs, so that a row which several tables share is trained once.
             differing = "-".join(f"{key}-{value}" for key, value in changes.items() if value != usual[key])
             place = folder / re.sub(r"[^\w.-]", "", differing or "paper")
             options = {"recipe": "paper", "settings": {**(settings or {}), **changes}, "resume": True, **training}
             run = train(head, manifest.ref, place, cache=cache, device=device, **options)
-            results[name] = read_json(evaluated(run, None, cache=cache, device=device) / "metrics.json")
-        shared = [key for key in TEXT_METRICS if all(key in metrics for metrics in results.values())]
-        rows = [
-            [
-                name,
-                Interval(metrics["accuracy"], *metrics["interval"]).text(),
-                *(f"{metrics[key]:.1f}" for key in shared),
-            ]
-            for name, metrics in results.items()
-        ]
-        split = results[name]["split"]
-        sections.append(table([title, f"accuracy on {split}", *map(TEXT_METRICS.get, shared)], rows))
+            runs.append(run)
+            _require_alike(runs, varied={setting for row in groups[title].values() for setting in row})
+            exam = Exam.of(run, run_corpus(run, store), split=None, decoding=None)
+            results[name] = current_scores(exam, device=device, skip_missing=False, model_metrics=True)
+        sections.append(_section(title, results))
     text = "\n\n".join(sections)
     write_bytes(folder / "tables.md", f"{text}\n".encode())
     return text
+
+
+def _require_alike(runs: Sequence[Run], varied: set[str]) -> None:
+    """A row that an earlier command left may have had other settings or questions."""
+    first, last = (settings_without(run, INCIDENTAL | varied) for run in (runs[0], runs[-1]))
+    first["training questions"], last["training questions"] = runs[0].questions_digest, runs[-1].questions_digest
+    if differing := [name for name in first if first[name] != last.get(name)]:
+        raise ReelError(
+            f"{runs[0].folder} and {runs[-1].folder} differ in {', '.join(differing)}, "
+            "which their table does not vary. Choose a new folder with --out."
+        )
+
+
+def _section(title: str, results: dict[str, dict[str, Any]]) -> str:
+    text_metrics = [key for key in TEXT_METRICS if all(key in metrics for metrics in results.values())]
+    any_seen = any(metrics["seen_videos"] for metrics in results.values())
+    rows = [
+        [
+            name,
+            Interval(metrics["accuracy"], *metrics["interval"]).text(),
+            *(seen_cells(metrics) if any_seen else ()),
+            *(f"{metrics[key]:.1f}" for key in text_metrics),
+        ]
+        for name, metrics in results.items()
+    ]
+    split = next(iter(results.values()))["split"]
+    header = [title, f"accuracy on {split}", *(SEEN_COLUMNS if any_seen else ()), *map(TEXT_METRICS.get, text_metrics)]
+    return "\n\n".join([table(header, rows), *remarks(results)])

@@ -1,7 +1,8 @@
-"""`compare`: runs side by side, with intervals and paired differences."""
+"""`compare`: runs side by side, with intervals, paired differences and the spread over seeds."""
 
-import json
+import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,13 @@ import numpy as np
 
 from ..cache import FeatureCache
 from ..common.errors import ReelError
-from ..common.table import table
-from .evaluation import evaluate
+from .evaluation import current_scores
+from .exam import GREEDY, Exam, folder_name, model_digest, read_metrics, read_results
+from .prediction import run_corpus
 from .run import Run
-from .scoring.bootstrap import interval
-
-
-def evaluated(run: Run, split: str | None, **options: Any) -> Path:
-    """The folder with a run's predictions on a split. They are made only if they are not there."""
-    stored = run.folder / (split or "test")
-    if (stored / "metrics.json").exists():
-        return stored
-    return run.folder / evaluate(run, split, **options)["folder"]
+from .scoring.scores import UNKNOWN_OVERLAP, remarks
+from .scoring.side_by_side import Result, side_by_side
+from .seeds import seed_groups
 
 
 def compare(
@@ -28,34 +24,120 @@ def compare(
     split: str | None = None,
     *,
     cache: FeatureCache | Path | str | None = None,
+    dataset: str | None = None,
     device: str = "auto",
+    decoding: str | None = None,
+    skip_missing: bool = False,
 ) -> str:
-    """A table of accuracies and of differences from the first run. Runs that differ only in seed also get a mean."""
-    opened = [Run.open(run) for run in runs]
-    asked: list[tuple[str, str, str, str]] = []
-    scores: dict[str, np.ndarray] = {}
-    seeds: dict[str, list[str]] = {}
+    """A table of accuracies, and of each model's difference from the first. A model is the mean of its seeds.
+
+    Predictions that are missing or out of date are made. `decoding` is for the gpt2 runs among them.
+    """
+    opened = _distinct([Run.open(run) for run in runs])
+    if decoding and not any(run.head == "gpt2" for run in opened):
+        raise ReelError("--decoding is for gpt2 runs, and none of these is one")
+    request = Request(opened, split, FeatureCache(cache), dataset, decoding, skip_missing)
+    sources = {run.folder: request.exam_or_stored(run) for run in opened}
+    request.require_same_questions(sources)
+    results, unchecked = {}, []
     for run in opened:
-        folder = evaluated(run, split, cache=cache, device=device, model_metrics=False)
-        split = folder.name
-        rows = [json.loads(line) for line in (folder / "predictions.jsonl").read_bytes().splitlines()]
-        by_question = {(row["video"], row["id"], row["question"], row["answer"]): row["correct"] for row in rows}
-        asked = asked or sorted(by_question)
-        if sorted(by_question) != asked:
-            raise ReelError(
-                f"{run.folder} and {opened[0].folder} were scored on different {split} questions. "
-                "If the questions have changed, run `reelqa evaluate` on both again."
-            )
-        scores[str(run.folder)] = np.array([by_question[question] for question in asked], float)
-        alike = repr((run.head, run.settings | {"seed": 0}, run.features, run.data_digest))
-        seeds.setdefault(alike, []).append(str(run.folder))
-    for names in seeds.values():
-        if len(set(names)) > 1:
-            scores[f"mean of {len(names)} seeds, as {names[0]}"] = np.mean([scores[name] for name in names], 0)
-    videos, first = [question[0] for question in asked], next(iter(scores.values()))
-    lines = [
-        [name, interval(score, videos).text(), "" if score is first else interval(score - first, videos).text("+")]
-        for name, score in scores.items()
-    ]
-    caption = f"{split}: {len(asked):,} questions; 95% intervals from resampling the {len(set(videos)):,} videos"
-    return f"{caption}\n\n{table(['run', 'accuracy', 'paired difference from the first'], lines)}"
+        source = sources[run.folder]
+        if isinstance(source, Exam):
+            source = _result(run, current_scores(source, device=device, skip_missing=skip_missing, model_metrics=False))
+        else:
+            unchecked.append(f"{source.name}: These are its stored scores. The cache lacks the data to check them by.")
+        results[run.folder] = source
+    groups = [[results[run.folder] for run in group] for group in seed_groups(opened, decoding)]
+    notes = remarks({result.name: result.metrics for result in results.values()}) + sorted(unchecked)
+    return "\n\n".join(filter(None, [side_by_side(groups), "\n".join(notes)]))
+
+
+def _distinct(runs: Sequence[Run]) -> list[Run]:
+    """A run that is given twice, by any paths, counts once."""
+    by_place: dict[Path, Run] = {}
+    for run in runs:
+        place = run.folder.resolve()
+        by_place[place] = min(run, by_place.get(place, run), key=lambda run: run.folder)
+    return list(by_place.values())
+
+
+def _result(run: Run, metrics: dict[str, Any]) -> Result:
+    results = read_results(run.folder / metrics["folder"])
+    asked = sorted(results)
+    return Result(
+        name=f"{run.folder} ({metrics['decoding']})" if "decoding" in metrics else str(run.folder),
+        seed=run.settings["seed"],
+        metrics=metrics,
+        asked=asked,
+        correct=np.array([results[question] for question in asked], float),
+    )
+
+
+@dataclass(frozen=True)
+class Request:
+    """Finds the questions that the runs are to be compared on."""
+
+    runs: list[Run]
+    split: str | None
+    cache: FeatureCache
+    dataset: str | None
+    decoding: str | None
+    skip_missing: bool
+
+    def exam(self, run: Run, dataset: str | None) -> Exam:
+        return Exam.of(run, run_corpus(run, self.cache, dataset), self.split, self._decoding(run))
+
+    def exam_or_stored(self, run: Run) -> Exam | Result:
+        """Runs that were copied from another machine can be compared without their cache."""
+        try:
+            return self.exam(run, self.dataset)
+        except ReelError:
+            if self.dataset or not (stored := self._stored(run)):
+                raise
+            return stored
+
+    def _decoding(self, run: Run) -> str | None:
+        return self.decoding if run.head == "gpt2" else None
+
+    def _stored(self, run: Run) -> Result | None:
+        decoding, model = self._decoding(run), model_digest(run)
+        lacking_in_format_1 = UNKNOWN_OVERLAP | {"dataset_ref": run.dataset, "model_digest": model}
+        splits = [self.split] if self.split else ["test", "val"]
+        for name in (name for split in splits for name in (folder_name(split, decoding), split)):
+            if stored := read_metrics(run.folder / name):
+                metrics = lacking_in_format_1 | stored
+                if metrics["model_digest"] == model and metrics.get("decoding", GREEDY) == (decoding or GREEDY):
+                    return _result(run, metrics)
+        return None
+
+    def require_same_questions(self, sources: dict[Path, Exam | Result]) -> None:
+        first, *others = sources.values()
+        if all(other.asked == first.asked for other in others):
+            return
+        about = {
+            folder: source.labels() if isinstance(source, Exam) else source.metrics
+            for folder, source in sources.items()
+        }
+        sets = "".join(f"\n  {folder}: {found['split']} of {found['dataset_ref']}" for folder, found in about.items())
+        shared = [ref for ref in dict.fromkeys(found["dataset_ref"] for found in about.values()) if self._serves(ref)]
+        advice = "\n  ".join(["To score them all on one set:", *map(self._command, shared)])
+        obstacle = f"No set of theirs in {self.cache.path} has the features that all of them read."
+        raise ReelError(f"these runs are scored on different questions:{sets}\n{advice if shared else obstacle}")
+
+    def _serves(self, dataset: str) -> bool:
+        """Whether every run can be scored on a data set."""
+        try:
+            exams = [self.exam(run, dataset) for run in self.runs]
+        except ReelError:
+            return False
+        for exam in exams:
+            enough = any if self.skip_missing or exam.run.skip_missing else all
+            if not enough(map(exam.corpus.has_features, exam.questions)):
+                return False
+        return True
+
+    def _command(self, dataset: str) -> str:
+        options = {"--dataset": dataset, "--split": self.split, "--decoding": self.decoding, "--cache": self.cache.path}
+        words = ["reelqa", "compare", *(str(run.folder) for run in self.runs)]
+        words += [str(word) for option, value in options.items() if value for word in (option, value)]
+        return shlex.join(words + ["--skip-missing"] * self.skip_missing)

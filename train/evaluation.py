@@ -5,15 +5,16 @@ from typing import Any
 
 from ..cache import FeatureCache
 from ..common.device import pick_device
-from ..common.errors import ReelError
 from ..common.files import write_bytes, write_json
 from ..common.ranks import current_rank
 from ..common.records import is_correct
+from .exam import GREEDY, METRICS, PREDICTIONS, Exam
 from .parallel import joined, on_first
 from .prediction import answer_all, json_lines, row, run_corpus
 from .run import Run
 from .scoring.report import FrameSampler, render_report
-from .scoring.scores import score, text_summaries
+from .scoring.scores import overlap, score, text_summaries
+from .training_set import TrainingSet
 
 
 def evaluate(
@@ -35,17 +36,35 @@ def evaluate(
     """
     run = Run.open(run)
     corpus = run_corpus(run, FeatureCache(cache), dataset)
-    split = split or ("test" if corpus.labelled("test") else "val")
-    if not (questions := corpus.labelled(split)):
-        raise ReelError(f"{corpus.dataset.name} has no {split} questions with answers. `reelqa predict` needs none.")
+    exam = Exam.of(run, corpus, split, decoding)
+    return score_exam(exam, device=device, skip_missing=skip_missing, model_metrics=model_metrics, frames=frames)
+
+
+def current_scores(exam: Exam, *, device: str, skip_missing: bool, model_metrics: bool) -> dict[str, Any]:
+    """The stored metrics where they are those of this model on this data, else new ones."""
+    stored = exam.stored_metrics() or {}
+    if exam.is_answered_by(stored):
+        tried = "bertscore" in stored or "bertscore" in stored.get("unavailable", {})
+        if tried or not (model_metrics and "decoding" in stored):
+            return stored
+    return score_exam(
+        exam,
+        device=device,
+        skip_missing=skip_missing or bool(stored.get("missing_features")),
+        model_metrics=model_metrics or "bertscore" in stored or "bleurt" in stored,  # no figure is lost
+    )
+
+
+def score_exam(
+    exam: Exam, *, device: str, skip_missing: bool, model_metrics: bool, frames: FrameSampler | None = None
+) -> dict[str, Any]:
+    run, corpus, questions = exam.run, exam.corpus, exam.questions
     if not (skip_missing or run.skip_missing):
         corpus.require_features(questions)
-    own = corpus.manifest.ref == run.dataset or corpus.questions_digest() == run.questions_digest
-    folder = run.folder / (split if own else f"{split}-{corpus.manifest.folder.parent.name}")
     where = pick_device(device, current_rank().local)
     with joined(where):
         head = run.load(str(where))
-        predictions = answer_all(run, head, corpus, questions, decoding)
+        predictions = answer_all(run, head, corpus, questions, exam.decoding)
 
         def write() -> dict[str, Any]:
             vocabulary = getattr(head, "answers", None)
@@ -57,19 +76,29 @@ def evaluate(
                 models=model_metrics,
                 device=str(where),
             )
-            metrics = score(questions, predictions, corpus.labelled("train"), vocabulary, summaries) | about
-            metrics |= {"dataset": corpus.dataset.name, "split": split, "folder": folder.name}
-            if vocabulary is None:
-                metrics["decoding"] = decoding or "greedy"
             rows = [
                 row(q, p)
                 | {"answer": q.answer, "correct": is_correct(p.answer if p else None, q.answer), "type": q.type}
                 for q, p in zip(questions, predictions, strict=True)
             ]
-            write_bytes(folder / "predictions.jsonl", json_lines(rows).encode())
-            write_json(folder / "metrics.json", metrics)
-            report = render_report(run, metrics, rows, questions, corpus.dataset, frames)
+            training = TrainingSet.load(run.folder)
+            metrics = score(questions, predictions, _guesses(exam, training), vocabulary, summaries) | about
+            metrics |= overlap(questions, [bool(entry["correct"]) for entry in rows], corpus, training)
+            if vocabulary is None:
+                metrics["decoding"] = exam.decoding or GREEDY
+            folder = exam.claim_folder()
+            metrics |= exam.labels() | {"folder": folder.name}
+            write_bytes(folder / PREDICTIONS, json_lines(rows).encode())
+            write_json(folder / METRICS, metrics)
+            report = render_report(run, metrics, rows, questions, corpus, frames)
             write_bytes(folder / "report.html", report.encode(errors="replace"))
             return metrics
 
         return on_first(write)
+
+
+def _guesses(exam: Exam, training: TrainingSet | None) -> dict[str, list[str]]:
+    """From the run's own training answers. One that has no record of them may find them in the data set."""
+    if training is None and exam.has_training_questions:
+        training = TrainingSet.of(exam.corpus)
+    return training.guesses(exam.questions) if training else {}

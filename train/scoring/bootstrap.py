@@ -6,6 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 2000
+# Resampling shows only the spread that the videos happen to have. Below any of these, that is too little to go by.
+ENOUGH_VIDEOS = 100
+ENOUGH_EFFECTIVE = 50  # Kish's effective number: a video with most of the questions leaves the others little say
+ENOUGH_VARIED = 10  # videos whose score is not the commonest one
+
+Scores = Sequence[float] | np.ndarray  # one a question, from 0 to 1
 
 
 class Interval(NamedTuple):
@@ -16,14 +22,48 @@ class Interval(NamedTuple):
     high: float
 
     def text(self, sign: str = "") -> str:
-        return f"{self.mean:{sign}.1f} [{self.low:{sign}.1f}, {self.high:{sign}.1f}]"
+        return f"{self.mean:{sign}z.1f} [{self.low:{sign}z.1f}, {self.high:{sign}z.1f}]"
 
 
-def interval(scores: Sequence[float] | np.ndarray, videos: Sequence[str]) -> Interval:
-    """The mean of per-question scores, with its 95% percentile interval. Give differences for a paired one."""
+def interval(scores: Scores, videos: Sequence[str]) -> Interval:
+    """The mean score, with its 95% interval."""
+    return _interval(np.asarray(scores, float), videos, lowest=0.0)
+
+
+def paired_interval(scores: Scores, others: Scores, videos: Sequence[str]) -> Interval:
+    """The mean lead of `scores` over `others` on the same questions, with its 95% interval."""
+    return _interval(np.subtract(scores, others, dtype=float), videos, lowest=-1.0)
+
+
+def _interval(values: np.ndarray, videos: Sequence[str], lowest: float) -> Interval:
     _, video = np.unique(videos, return_inverse=True)
-    sums, counts = np.bincount(video, np.asarray(scores, float)), np.bincount(video)
+    sums, counts = np.bincount(video, values), np.bincount(video)
+    effective = counts.sum() ** 2 / np.square(counts).sum()
+    _, alike = np.unique((sums / counts).round(9), return_counts=True)
+    varied = len(counts) - alike.max()
+    if len(counts) >= ENOUGH_VIDEOS and effective >= ENOUGH_EFFECTIVE and varied >= ENOUGH_VARIED:
+        low, high = _percentile_bounds(sums, counts)
+    else:
+        low, high = _cautious_bounds(sums, counts, lowest)
+    return Interval(100 * float(sums.sum() / counts.sum()), 100 * float(low), 100 * float(high))
+
+
+def _percentile_bounds(sums: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
     random = np.random.default_rng(0)
     draws = (random.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
     low, high = np.percentile([sums[draw].sum() / counts[draw].sum() for draw in draws], [2.5, 97.5])
-    return Interval(100 * float(sums.sum() / counts.sum()), 100 * float(low), 100 * float(high))
+    return low, high
+
+
+def _cautious_bounds(sums: np.ndarray, counts: np.ndarray, lowest: float) -> tuple[float, float]:
+    """Weigh the videos at random, with one more as large as any: the worst possible, then the best.
+
+    With one question a video, these are Clopper and Pearson's exact bounds.
+    """
+    random = np.random.default_rng(0)
+    draws = (random.exponential(size=len(sums)) for _ in range(RESAMPLES))
+    totals, questions = np.array([(weights @ sums, weights @ counts) for weights in draws]).T
+    further = random.exponential(size=RESAMPLES) * counts.max()
+    low = np.percentile((totals + lowest * further) / (questions + further), 2.5)
+    high = np.percentile((totals + further) / (questions + further), 97.5)
+    return low, high

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from ...common.errors import ReelError
-from ...common.records import Dataset, Question
+from ...common.records import Question
+from ..corpus import Corpus
 from ..loop import best_epoch
 from ..run import Run
-from .scores import confusions, group_table, headlines
+from .scores import caveats, confusions, group_table, headlines
 
 FrameSampler = Callable[[Path, int], np.ndarray]  # a video and a count, to uint8 [count, H, W, 3]
 
@@ -26,7 +28,7 @@ def render_report(
     metrics: dict[str, Any],
     rows: Sequence[dict[str, Any]],
     questions: Sequence[Question],
-    dataset: Dataset,
+    corpus: Corpus,
     frames: FrameSampler | None,
 ) -> str:
     import jinja2
@@ -34,13 +36,14 @@ def render_report(
     def examples(correct: bool) -> list[dict[str, Any]]:
         pool = [i for i, row in enumerate(rows) if row["correct"] == correct and row["prediction"] is not None]
         chosen = random.Random(0).sample(pool, min(len(pool), EXAMPLES))
-        return [rows[index] | {"strip": _strip(dataset, questions[index], frames)} for index in chosen]
+        return [rows[index] | {"strip": _strip(corpus, questions[index], frames)} for index in chosen]
 
     template = Path(__file__).with_name("report.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True).render(
         run=run,
         name=run.folder.resolve().name,
         metrics=metrics,
+        caveats=caveats(metrics),
         headlines=headlines(metrics),
         bars={"this run": metrics["accuracy"]} | metrics["baselines"],
         groups=group_table(metrics),
@@ -72,16 +75,17 @@ def _curves(history: list[dict[str, Any]]) -> str:
     return _data_url("svg+xml", lambda buffer: figure.savefig(buffer, format="svg"))
 
 
-def _strip(dataset: Dataset, question: Question, frames: FrameSampler | None) -> str | None:
+def _strip(corpus: Corpus, question: Question, frames: FrameSampler | None) -> str | None:
     """A few frames side by side; of a scene, those of its middle shot."""
     from PIL import Image
 
-    path = dataset.root / dataset.clips[question.clip_ids[len(question.clip_ids) // 2]].path
-    if frames is None or not path.exists():
+    middle = question.clip_ids[len(question.clip_ids) // 2]
+    path = corpus.dataset.root / corpus.dataset.clips[middle].path
+    if frames is None or not os.path.exists(path):
         return None
     try:
         image = Image.fromarray(np.hstack(list(frames(path, STRIP_FRAMES))))
-    except ReelError:
+    except (ReelError, OSError):
         return None  # the scores come from the cache, whatever has become of the file
     image.thumbnail((640, 120))
     return _data_url("jpeg", lambda buffer: image.save(buffer, "JPEG", quality=80))

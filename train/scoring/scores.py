@@ -1,7 +1,7 @@
 """From predictions to the figures in metrics.json, and those as text. Scores are in percent."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import numpy as np
 from ...common.errors import ReelError
 from ...common.records import Question, is_correct, normalise_answer
 from ...common.table import table
+from ..corpus import Corpus
 from ..head import Prediction
-from ..vocabulary import count_answers
-from .bootstrap import Interval, interval
+from ..training_set import TrainingSet
+from .bootstrap import Interval, interval, paired_interval
 from .calibration import calibration_error
 
 TEXT_METRICS = {
@@ -23,6 +24,8 @@ TEXT_METRICS = {
     "wups0": "WUPS at 0",
     "wups9": "WUPS at 0.9",
 }
+UNKNOWN_OVERLAP: dict[str, Any] = dict.fromkeys(["seen_videos", "accuracy_unseen", "selection_videos"])
+SEEN_COLUMNS = ("videos seen in training", "accuracy on unseen videos")
 MAX_GROUPS = 12  # shown; metrics.json has them all
 
 Summary = Callable[[Sequence[int]], dict[str, float]]  # further scores of the questions at some indices
@@ -35,11 +38,14 @@ def _percent(values: Sequence[float] | np.ndarray) -> float:
 def score(
     questions: Sequence[Question],
     predictions: Sequence[Prediction | None],
-    train: Sequence[Question],
+    guesses: Mapping[str, Sequence[str]],
     vocabulary: Sequence[str] | None,
     further: Sequence[Summary] = (),
 ) -> dict[str, Any]:
-    """A question without a prediction, or with an answer outside the vocabulary, counts as wrong."""
+    """A question without a prediction, or with an answer outside the vocabulary, counts as wrong.
+
+    `guesses` are each baseline's answers.
+    """
 
     def hits(answers: Iterable[str | None]) -> np.ndarray:
         return np.array([is_correct(said, q.answer) for said, q in zip(answers, questions, strict=True)], float)
@@ -65,7 +71,7 @@ def score(
         "missing_features": len(questions) - len(made),
         "shortened": sum(prediction.shortened for prediction in made),
         "calibration_error": calibration_error([p.candidates[0].probability for p in made], correct[answered].tolist()),
-        "baselines": {name: _percent(hits(said)) for name, said in _guesses(train, questions).items()},
+        "baselines": {name: _percent(hits(said)) for name, said in guesses.items()},
         "by_type": grouped(lambda question: [question.type or "all"]),
         "by_level": dict(sorted(grouped(lambda question: question.levels).items())),
     }
@@ -80,20 +86,26 @@ def score(
     if made[0].variants:
         others = {name: hits(p.variants[name] if p else None for p in predictions) for name in made[0].variants}
         metrics["estimates"] = {name: _percent(hit) for name, hit in (others | {"all_steps": correct}).items()}
-        metrics["gain_over_classifier"] = interval(correct - others["classifier"], videos)
+        metrics["gain_over_classifier"] = paired_interval(correct, others["classifier"], videos)
     return metrics
 
 
-def _guesses(train: Sequence[Question], questions: Sequence[Question]) -> dict[str, list[str | None]]:
-    """What one scores with neither video nor model."""
-    commonest = next(iter(count_answers(train, 1)), None)
-    by_type = defaultdict(list)
-    for question in train:
-        by_type[question.type].append(question)
-    typical = {kind: next(iter(count_answers(group, 1))) for kind, group in by_type.items()}
+def overlap(
+    questions: Sequence[Question], correct: Sequence[bool], corpus: Corpus, training: TrainingSet | None
+) -> dict[str, Any]:
+    """How many of the videos the run has met before, and its accuracy without them. None where it does not know."""
+    if training is None:
+        return UNKNOWN_OVERLAP
+
+    def among(known: set[str]) -> set[str]:
+        return {question.video for question in questions if not known.isdisjoint(corpus.fingerprints(question))}
+
+    seen = among(set(training.train_videos))
+    unseen = [hit for question, hit in zip(questions, correct, strict=True) if question.video not in seen]
     return {
-        "commonest answer": [commonest] * len(questions),
-        "commonest answer of the type": [typical.get(question.type, commonest) for question in questions],
+        "seen_videos": len(seen),
+        "accuracy_unseen": _percent(unseen) if unseen else None,
+        "selection_videos": len(among(set(training.val_videos))),
     }
 
 
@@ -129,10 +141,54 @@ def confusions(rows: Sequence[dict[str, Any]], count: int) -> list[tuple[tuple[s
     return Counter((row["answer"], row["prediction"]) for row in wrong).most_common(count)
 
 
+def seen_cells(metrics: dict[str, Any]) -> list[str]:
+    """The values under SEEN_COLUMNS."""
+    if metrics["seen_videos"] is None:
+        return ["unknown", "unknown"]
+    unseen = metrics["accuracy_unseen"]
+    return [
+        f"{metrics['seen_videos']:,} of {metrics['videos']:,}",
+        "none is unseen" if unseen is None else f"{unseen:.1f}",
+    ]
+
+
+def caveats(metrics: dict[str, Any]) -> list[str]:
+    """Why the scores may be better than those on new videos, a sentence each."""
+    said, videos = [], metrics["videos"]
+    if metrics["seen_videos"] is None:
+        said.append("The run has no record of its training videos, so it may have seen these.")
+        if metrics["split"] == "val":
+            said.append("Its own val split chose the epoch and fitted the calibration, so scores there are optimistic.")
+    if seen := metrics["seen_videos"]:
+        said.append(f"The run was trained on {seen:,} of these {videos:,} videos, so the scores are optimistic.")
+    if chose := metrics["selection_videos"]:
+        said.append(
+            f"{chose:,} of these {videos:,} videos chose the epoch and fitted the calibration, "
+            "so the scores are optimistic."
+        )
+    return said
+
+
+def remarks(runs: Mapping[str, dict[str, Any]]) -> list[str]:
+    """The caveats under a table of several runs' metrics: each once, after the names of the rows concerned."""
+    concerned = defaultdict(list)
+    for name, metrics in runs.items():
+        for sentence in caveats(metrics):
+            concerned[sentence].append(name)
+        if missing := metrics["missing_features"]:
+            concerned[f"{missing:,} questions without features count as wrong."].append(name)
+    return [
+        f"{'Each row' if len(names) == len(runs) > 1 else '; '.join(sorted(names))}: {sentence}"
+        for sentence, names in sorted(concerned.items())
+    ]
+
+
 def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     """The overall figures, each with its name."""
     accuracy = Interval(metrics["accuracy"], *metrics["interval"]).text()
     lines = [("exact match" if "decoding" in metrics else "accuracy", f"{accuracy} (95% interval over videos)")]
+    if metrics["seen_videos"]:
+        lines += zip(SEEN_COLUMNS, seen_cells(metrics), strict=True)
     if "top5" in metrics:
         lines += [("top 5", f"{metrics['top5']:.1f}"), ("answers in the vocabulary", f"{metrics['coverage']:.1f}")]
     if "estimates" in metrics:
@@ -168,6 +224,5 @@ def describe(metrics: dict[str, Any]) -> str:
     width = max(len(name) for name, _ in lines)
     decoding = f", {metrics['decoding']} decoding" if "decoding" in metrics else ""
     title = f"{metrics['split']}: {metrics['questions']:,} questions about {metrics['videos']:,} videos{decoding}"
-    return "\n".join(
-        [title, *(f"  {name:{width}}  {value}" for name, value in lines), "", table(*group_table(metrics))]
-    )
+    figures = [f"  {name:{width}}  {value}" for name, value in lines]
+    return "\n".join([title, *figures, *caveats(metrics), "", table(*group_table(metrics))])
