@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -276,7 +277,24 @@ def test_compare_of_runs_from_two_sets_names_them_and_advises_what_works(feature
     assert list(cells(CliRunner().invoke(main, shlex.split(command)).stdout))[:2] == ["other run", "run"]
 
 
-def test_the_report_does_without_the_frames_that_it_cannot_read(features):
+def test_a_data_folder_that_may_not_be_read_does_not_stop_scoring(features, monkeypatch):
+    folder = str(Path("data").resolve()) + os.sep
+
+    def refusing(call):
+        def checked(path, *arguments, **options):
+            if str(path).startswith(folder):
+                raise PermissionError(13, "Permission denied", str(path))
+            return call(path, *arguments, **options)
+
+        return checked
+
+    for name in "stat", "open":  # permissions themselves would not hold for root
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+    assert evaluate("run", frames=lambda path, count: np.zeros((count, 8, 8, 3), np.uint8))["questions"] == 16
+    assert "data:image/jpeg" not in Path("run/test/report.html").read_text()
+
+
+def test_the_report_shows_the_video_that_was_scored_or_nothing(features):
     shown = []
 
     def frames(path, count):
@@ -286,8 +304,8 @@ def test_the_report_does_without_the_frames_that_it_cannot_read(features):
         return np.zeros((count, 8, 8, 3), np.uint8)
 
     write_questions("data/test.csv", [(f"test{number}", COLOUR, "red") for number in range(4)])
-    corpus, run = run_corpus(Run.open("run"), FeatureCache()), Run.open("run")
-    metrics = evaluate(run)
+    Path("data/test2.mp4").write_text("another video")
     Path("data/test3.mp4").unlink()
-    page = report.render_report(run, metrics, rows("run/test"), corpus.labelled("test"), corpus, frames)
-    assert sorted(shown) == ["test0", "test1", "test2"] and page.count("data:image/jpeg") == 2
+    evaluate("run", frames=frames, skip_missing=True)
+    page = Path("run/test/report.html").read_text()
+    assert sorted(shown) == ["test0", "test1"] and page.count("data:image/jpeg") == 1

@@ -216,10 +216,10 @@ def test_without_a_network_the_models_are_named_and_the_rest_comes(monkeypatch, 
     def refuse(*args, **kwargs):
         raise ConnectionError("no route\nand more")
 
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", refuse)
+    monkeypatch.setattr("reelqa.common.hub._download", refuse)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     scores = text_scores(["a dog"], ["a dog"])
-    assert "Elron/bleurt-base-512" in scores.unavailable["bleurt"] and "\n" not in scores.unavailable["bleurt"]
+    assert scores.unavailable["bleurt"] == "cannot load the model Elron/bleurt-base-512: no route"
     assert "roberta-large" in scores.unavailable["bertscore"]
     assert scores.summary()["bleu1"] == pytest.approx(100)
     assert capfd.readouterr() == ("", "")

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -80,8 +79,7 @@ def _strip(corpus: Corpus, question: Question, frames: FrameSampler | None) -> s
     from PIL import Image
 
     middle = question.clip_ids[len(question.clip_ids) // 2]
-    path = corpus.dataset.root / corpus.dataset.clips[middle].path
-    if frames is None or not os.path.exists(path):
+    if frames is None or (path := corpus.file_of(middle)) is None:
         return None
     try:
         image = Image.fromarray(np.hstack(list(frames(path, STRIP_FRAMES))))
