@@ -13,6 +13,7 @@ import numpy as np
 from ..cache import FeatureCache, Rows
 from ..common.content import stamp
 from ..common.datasets import clip_beside, read_people, read_subtitles
+from ..common.datasets.files import tidy
 from ..common.errors import ReelError
 from ..common.limits import check_question
 from ..common.progress import note
@@ -96,12 +97,12 @@ class Answerer:
         """With `candidates`, choose among those. `subtitles` and `metadata` replace the files beside the video."""
         for number, text in enumerate(questions, 1):
             check_question(text, f"question {number}")
-        candidates = list(dict.fromkeys(filter(None, (" ".join(text.split()) for text in candidates))))
+        candidates = list(dict.fromkeys(filter(None, map(tidy, candidates))))
         with self._lock:
             subject = self._subject(video, subtitles, metadata)
             if lacking := self._lacking(subject):
                 note(f"{self.run.folder} was trained with {' and '.join(lacking)}, which {video} lacks.")
-            asked = [subject.blank._replace(text=" ".join(text.split())) for text in questions]
+            asked = [subject.blank._replace(text=tidy(text)) for text in questions]
             predictions = calibrated(self.run, self.head, asked, subject.videos, decoding, candidates)
         for question, prediction in zip(asked, predictions, strict=True):
             if prediction.shortened:
@@ -118,7 +119,7 @@ class Answerer:
         check_question(question, "the question")
         with self._lock:
             subject = self._subject(video)
-            asked = subject.blank._replace(text=" ".join(question.split()))
+            asked = subject.blank._replace(text=tidy(question))
             return self.head.explain(asked, subject.videos, candidates)
 
     def frames(self, video: Location) -> np.ndarray | None:

@@ -343,3 +343,8 @@ def test_real_multiple_choice_files_are_refused(tmp_path, real_data, name):
     (tmp_path / "mine.csv").symlink_to(real_data / "annotations" / name)
     with pytest.raises(ReelError, match="multiple-choice"):
         read_dataset("mine", tmp_path)
+
+
+def test_a_file_to_predict_has_its_unread_columns_named(tmp_path, capsys):
+    read(tmp_path / "q.csv", "video,question,hint\nb,why,look left")
+    assert "q.csv: hint." in capsys.readouterr().err

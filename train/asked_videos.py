@@ -20,10 +20,11 @@ DEPTH = 3  # of the folders below a file of questions that are searched; it may 
 def cached_video_finder(corpus: Corpus, questions: Path, run: Path) -> Callable[[str, str], str | None]:
     """`find(name, where)` gives the cached video's id, and refuses a name that means another file."""
     folder = questions.parent
-    beside = VideoNames(list_clips(list_folder(folder, DEPTH)))
+    listing = list_folder(folder, DEPTH)
+    beside = VideoNames(list_clips(listing))
 
     def find(name: str, where: str) -> str | None:
-        video = corpus.names.find(name, where)
+        video = corpus.names.find(name, where) or corpus.names.find(listing.direct_path(name), where)
         # A path may count from the file's folder or from the current one.
         written = [path for path in (folder / name, Path(name)) if os.path.isfile(path)]
         files = written[:1] or [folder / clip.path for clip in beside.candidates(name)]

@@ -7,8 +7,9 @@ from unicodedata import normalize
 
 from ..errors import ReelError
 from ..limits import check_question
+from ..progress import note
 from ..records import Clip, Question, normalise_answer
-from .columns import Columns
+from .columns import Columns, unread_notes
 from .files import tidy
 from .splits import split_named
 from .tables import Row, read_rows
@@ -96,7 +97,11 @@ def read_questions(path: Path, videos: Mapping[str, Clip] | Callable[[str, str],
     `videos` are clips, or a function that finds one as `VideoNames.find` does.
     """
     find = videos if callable(videos) else VideoNames(videos).find
-    questions = make_questions(read_rows(path, ASKED), "test", lambda name, where: find(name, where) or name)
+    unread: list[str] = []
+    rows = read_rows(path, ASKED.without("split"), unread)
+    questions = make_questions(rows, "test", lambda name, where: find(name, where) or name)
+    for text in unread_notes(path, unread):
+        note(text)
     if not questions:
         raise ReelError(f"{path}: the file holds no questions")
     return questions

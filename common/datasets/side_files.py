@@ -136,8 +136,8 @@ def clip_beside(path: Path) -> Clip:
         raise ReelError(f"{path}: {error.strerror}") from None
     side_files = SideFiles(path.parent, {"": names, f"{path.name}/": []})  # a video, whatever its name ends in
     clip = side_files.add_to(Clip(normalize("NFC", without_extension(path.name)), path.name))
-    for error in side_files.failures.values():
-        raise error
+    if side_files.failures:
+        raise next(iter(side_files.failures.values()))
     for text in side_files.notes():
         note(text)
     return clip

@@ -45,7 +45,7 @@ SERIES = (
 
 def unsupported_columns(words: Sequence[str]) -> dict[str, str]:
     """The reason for each heading that is refused."""
-    reasons = {}
+    reasons: dict[str, str] = {}
     for reason, pattern in ((MULTIPLE_CHOICE, OPTION), (SPANS, SPAN), (SEVERAL_ANSWERS, FURTHER_ANSWER)):
         reasons |= dict.fromkeys(filter(pattern.fullmatch, words), reason)
     for reason, signs, members in SERIES:

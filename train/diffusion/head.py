@@ -62,7 +62,8 @@ class DiffusionHead(Head):
         self, config: Any, language: tuple[Any, Any], specs: Mapping[str, FeatureSpec], counts: dict[str, int]
     ) -> None:
         super().__init__()
-        self.config, self.counts, self.answers = config, counts, list(counts)
+        self.config, self.counts = config, counts
+        self.answers = list(map(normalise_answer, counts))  # a stored run may have accents apart from their letters
         model, self.tokenizer = language
         self.backbone = Roberta(model, config.frozen_layers)
         self.diffusion = Diffusion(config.steps, config.schedule, config.scale)
@@ -214,7 +215,7 @@ class DiffusionHead(Head):
         given = {normalise_answer(text): text for text in candidates}
         if not given:
             return Choices(self.answers, self.answers, slice(None), {})
-        if not (unseen := [text for answer, text in given.items() if answer not in self.counts]):
+        if not (unseen := [text for answer, text in given.items() if answer not in self.answers]):
             return Choices(list(given.values()), self.answers, [self.answers.index(answer) for answer in given], {})
         if not (isinstance(self.network, Grounded) and self.network.tied):
             raise ReelError(
