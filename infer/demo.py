@@ -10,7 +10,7 @@ from ..common.files import write_bytes
 from ..common.progress import note
 from ..extract import extract, sample_frames
 from ..train import evaluate, train
-from ..train.run import is_vacant
+from ..train.run_folder import is_vacant
 from ..train.scoring.scores import describe
 from .answerer import Answerer
 from .drawing import FIRST, LAST, SHAPE, draw_clip, draw_set

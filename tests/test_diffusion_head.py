@@ -3,11 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from tiny_language import make_roberta
 from toy import FAST, make_toy, store, write_questions
 from transformers import AutoModel
 
 from reelqa.cache import FeatureCache, FeatureSpec
 from reelqa.common.errors import ReelError
+from reelqa.common.limits import MAX_QUESTION_CHARS
 from reelqa.common.records import Question
 from reelqa.extract.specs import clip_spec
 from reelqa.train import evaluate, train
@@ -15,7 +17,8 @@ from reelqa.train.ablations import PAPERS
 from reelqa.train.corpus import Corpus
 from reelqa.train.diffusion.clip_text import ClipText
 from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.layers import Attention
+from reelqa.train.diffusion.roberta import Roberta
+from reelqa.train.layers import Attention, BatchNorm
 from reelqa.train.vocabulary import count_answers
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -78,6 +81,39 @@ def test_stored_lower_layers_give_robertas_own_output(corpus, roberta):
     assert "lower" in batch and not batch["mask"].all()
     expected = AutoModel.from_pretrained(roberta)(batch["ids"], batch["mask"]).last_hidden_state
     torch.testing.assert_close(head._words(batch)[batch["mask"]], expected[batch["mask"]])
+
+
+def test_mixed_lengths_run_in_groups_give_robertas_own_output_and_gradients(roberta):
+    model = AutoModel.from_pretrained(roberta).eval()
+    mask = torch.arange(20) < torch.linspace(3, 20, 70).round()[:, None]
+    ids = torch.randint(5, 200, mask.shape, generator=torch.Generator().manual_seed(0)).where(mask, 1)
+    expected = model(ids, mask).last_hidden_state[mask]
+    ours, lengths = Roberta(model, 0), []
+    model.encoder.layer[0].register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    found = ours.upper(ours.lower(ids, mask), mask)[mask]
+    assert lengths == [11, 19, 20]
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(output[:, 0].mean(), list(model.parameters())) for output in (found, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_batch_norm_is_torchs_and_a_batch_of_one_uses_the_running_statistics():
+    ours, theirs, x = BatchNorm(4), torch.nn.BatchNorm1d(4), torch.randn(5, 4)
+    torch.testing.assert_close(ours(x), theirs(x))
+    torch.testing.assert_close(ours(x[:1]), theirs.eval()(x[:1]))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("positions, whole", [(66, False), (8300, True)])
+def test_a_question_is_read_as_far_as_the_model_has_positions(corpus, tmp_path, positions, whole):
+    head = fresh(corpus, str(make_roberta(tmp_path, max_position_embeddings=positions)), "default")
+    asked = [corpus.usable("val")[0]._replace(text="what is it " * 22 + end) for end in ("red", "blue")]
+    probabilities, predictions = scores(head, asked, corpus.videos)
+    assert [prediction.shortened for prediction in predictions] == [not whole] * 2
+    tokens, _ = head._tokens(asked)
+    assert (tokens[0] != tokens[1]) == whole and np.isfinite(probabilities).all()
+    [longest], [was_cut] = head._tokens([asked[0]._replace(text="\N{DOG}" * MAX_QUESTION_CHARS)])
+    assert (len(longest), was_cut) == ((8004, False) if whole else (64, True))
 
 
 @pytest.mark.parametrize("queries", [1, 3])
@@ -154,14 +190,10 @@ def test_only_the_default_recipe_sees_frame_order(tmp_path, roberta):
                 rows.append((video, "where does it end", answer))
         write_questions(root / f"{split}.csv", rows)
     store(root, None, "order", FeatureSpec(kind="clip", dim=32, settings={}), features)
-    accuracy = {
-        recipe: evaluate(
-            train(
-                out=tmp_path / recipe, recipe=recipe, settings=FAST | small | {"language_model": roberta, "epochs": 6}
-            )
-        )["accuracy"]
-        for recipe, small in SMALL.items()
-    }
+    accuracy = {}
+    for recipe, size in ("default", 4), ("paper", 16):
+        settings = FAST | SMALL[recipe] | {"language_model": roberta, "epochs": 6, "batch_size": size}
+        accuracy[recipe] = evaluate(train(out=tmp_path / recipe, recipe=recipe, settings=settings))["accuracy"]
     assert accuracy["default"] >= 95 and accuracy["paper"] == 50
 
 

@@ -65,7 +65,7 @@ def test_frozenbilm_numbers_its_videos(tmp_path):
 def test_a_head_trains_from_imported_features(toy, questions_only, roberta, clip_model, tmp_path, known):
     export_features(FeatureCache(toy.cache), None, "clip", tmp_path / "f.npz")
     import_features(FeatureCache(), tmp_path / "f.npz", "toy", questions_only, clip_model=clip_model if known else None)
-    run = train(out=tmp_path / "run", settings=FAST | {"language_model": roberta, "width": 32})
+    run = train(out=tmp_path / "run", settings=FAST | {"language_model": roberta, "width": 32, "batch_size": 4})
     assert evaluate(run)["accuracy"] >= 90
     answerer = Answerer.load(run)
     assert answerer.head.network.tied == known

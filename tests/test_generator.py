@@ -117,6 +117,15 @@ def test_sharing_a_row_gives_the_loss_of_plain_gpt2_one_question_at_a_time(gpt2,
     assert head(head.upload(examples.batch(step))).item() == pytest.approx(expected, rel=1e-5)
 
 
+def test_padding_to_few_shapes_leaves_the_loss_as_it_is(gpt2):
+    videos = scene(2, 2)
+    head = make_head(gpt2, videos, questions_about(videos))
+    examples = head.examples(questions_about(videos), videos)
+    [step] = examples.plan(np.random.default_rng(0))
+    padded = replace(examples, few_shapes=True).batch(step)
+    assert head(padded).item() == pytest.approx(head(examples.batch(step)).item(), rel=1e-5)
+
+
 def plain_gpt2(head):
     model = GPT2LMHeadModel(head.backbone.config).eval().to(head.device)
     model.transformer.load_state_dict(head.backbone.state_dict())

@@ -15,12 +15,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from toy import FAST, make_toy, write_questions
 
+from reelqa.cache import FeatureCache
 from reelqa.common.errors import ReelError
 from reelqa.train import Run, evaluate, loop, train
 from reelqa.train.batching import bucketed
+from reelqa.train.heads import HEADS
 from reelqa.train.step import Stepper
 
 SMALL = FAST | {"width": 32, "frozen_layers": 1, "epochs": 3, "min_steps": 0}
+QUESTIONS = ["what colour is it", "which shape is shown at the start"]
 
 
 def weights(run):
@@ -93,6 +96,7 @@ def test_killed_it_resumes_to_the_same_weights(small, tmp_path):
         "model.safetensors",
         "run.json",
         "tokenizer",
+        "training_set.json",
     ]
 
 
@@ -120,13 +124,15 @@ def test_two_ranks_train_what_one_process_does_and_count_each_question_once(smal
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("head, recipe", [("diffusion", "default"), ("diffusion", "paper"), ("gpt2", "default")])
-def test_cuda_graphs_train_what_plain_steps_do(toy, roberta, gpt2, tmp_path, head, recipe):
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("bf16", 1e-2)])
+def test_cuda_graphs_train_what_plain_steps_do(toy, roberta, gpt2, tmp_path, head, recipe, precision, tolerance):
     options = FAST | {"language_model": gpt2 if head == "gpt2" else roberta, "epochs": 3, "learning_rate": 1e-3}
+    options["precision"] = precision
     plain, graphed = (
         train(head, None, tmp_path / str(on), cache=toy.cache, recipe=recipe, settings=options | {"cuda_graphs": on})
         for on in (False, True)
     )
-    assert [e["loss"] for e in graphed.history] == pytest.approx([e["loss"] for e in plain.history], rel=1e-4)
+    assert [e["loss"] for e in graphed.history] == pytest.approx([e["loss"] for e in plain.history], rel=tolerance)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -143,6 +149,21 @@ def test_the_best_epoch_on_val_is_kept(small, tmp_path, monkeypatch):
     marks, fit = iter([10, 30, 20]), loop.fit
     monkeypatch.setattr("reelqa.train.training.fit", lambda h, e, _, *rest: fit(h, e, lambda: next(marks), *rest))
     assert_same(train(out=tmp_path / "three", **small), two)
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_the_test_answers_do_not_touch_the_weights(roberta, gpt2, tmp_path, head, recipe):
+    make_toy(tmp_path / "data", None, sizes=(8, 2, 2))
+    options = FAST | {"language_model": gpt2 if head == "gpt2" else roberta, "epochs": 2}
+    options |= {"answer_tokens": 2} if head == "gpt2" else {"steps": 5} if head == "diffusion" else {}
+    first = train(head, out=tmp_path / "first", recipe=recipe, settings=options)
+    rows = [(f"test{n}", text, "mauve") for n in (0, 1) for text in QUESTIONS]
+    write_questions(tmp_path / "data/test.csv", rows)
+    assert {question.answer for question in FeatureCache().manifest().dataset().split("test")} == {"mauve"}
+    second = train(head, out=tmp_path / "second", recipe=recipe, settings=options)
+    assert_same(first, second)
+    assert first.calibration == second.calibration
 
 
 def test_a_diverged_run_stores_no_weights(small, tmp_path):
@@ -184,20 +205,3 @@ def test_changed_questions_are_used_and_a_copied_run_needs_no_data_folder(small,
     shutil.rmtree(tmp_path / "data")
     shutil.move(tmp_path / "run", tmp_path / "copy")
     assert evaluate(tmp_path / "copy", "val", cache=small["cache"])["questions"] == 24
-
-
-@pytest.mark.parametrize(
-    "changes, message",
-    [
-        ({"epoch": 3}, "unknown setting 'epoch'"),
-        ({"epochs": 0}, "above 0"),
-        ({"epochs": "2.5"}, "whole number"),
-        ({"learning_rate": "nan"}, "above 0"),
-        ({"dropout": 1}, "below 1"),
-        ({"sampler": "euler"}, "one of ddim, ddpm"),
-        ({"blind": "maybe"}, "true or false"),
-    ],
-)
-def test_impossible_settings_are_refused(toy, changes, message):
-    with pytest.raises(ReelError, match=message):
-        train(cache=toy.cache, settings=changes)

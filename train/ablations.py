@@ -12,6 +12,7 @@ from ..common.files import write_bytes
 from ..common.table import table
 from .evaluation import current_scores
 from .exam import Exam
+from .generator.story import FEATURE_INPUTS
 from .heads import HEADS
 from .prediction import run_corpus
 from .run import Run
@@ -56,6 +57,18 @@ PAPERS: dict[str, tuple[str, dict[str, Rows]]] = {
 }
 
 
+def _for_row(
+    base: Any, changes: dict[str, Any], settings: Mapping[str, Any], features: Sequence[str] = (), **training: Any
+) -> dict[str, Any]:
+    """The options for one row, without the settings and features of the parts that the row leaves out."""
+    left_out = base.updated(changes).unused().keys() - base.unused().keys()
+    kept = {name: value for name, value in settings.items() if name not in left_out}
+    if "inputs" in changes:
+        unread = {kind for letter, kind in FEATURE_INPUTS.items() if letter not in changes["inputs"]}
+        features = [feature for feature in features if feature.partition("-")[0] not in unread]
+    return {"settings": kept | changes, "features": features, **training}
+
+
 def tables(
     paper: str,
     dataset: str | None = None,
@@ -74,19 +87,21 @@ def tables(
     store = FeatureCache(cache)
     manifest = store.manifest(dataset)
     folder = Path(out or Path("runs", f"{manifest.folder.parent.name}-{paper}-tables"))
-    base = HEADS[head].recipes["paper"].updated(settings or {})
-    usual = asdict(HEADS[head].plan(base, manifest.dataset(), ["clip"], [])[0] if head == "diffusion" else base)
+    given = settings or {}
+    base = HEADS[head].recipes["paper"].updated(given)
+    usual = asdict(HEADS[head].plan(base, manifest.dataset(), ["clip"], [], given)[0] if head == "diffusion" else base)
     sections = []
     for title in only or groups:
         runs, results = [], {}
+        varied = {setting for row in groups[title].values() for setting in [*row, *base.updated(row).unused()]}
         for name, changes in groups[title].items():
             # Named by what differs, so that a row which several tables share is trained once.
             differing = "-".join(f"{key}-{value}" for key, value in changes.items() if value != usual[key])
             place = folder / re.sub(r"[^\w.-]", "", differing or "paper")
-            options = {"recipe": "paper", "settings": {**(settings or {}), **changes}, "resume": True, **training}
+            options = {"recipe": "paper", "resume": True, **_for_row(base, changes, given, **training)}
             run = train(head, manifest.ref, place, cache=cache, device=device, **options)
             runs.append(run)
-            _require_alike(runs, varied={setting for row in groups[title].values() for setting in row})
+            _require_alike(runs, varied)
             exam = Exam.of(run, run_corpus(run, store), split=None, decoding=None)
             results[name] = current_scores(exam, device=device, skip_missing=False, model_metrics=True)
         sections.append(_section(title, results))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 POOL = 16  # batches sorted together: enough to remove most padding, few enough to keep the batches mixed
+UNLIMITED = 2**62
 
 
 def cut(order: Sequence[int], lengths: Sequence[int], fits: Callable[[int, int], bool]) -> list[list[int]]:
@@ -19,7 +20,7 @@ def cut(order: Sequence[int], lengths: Sequence[int], fits: Callable[[int, int],
 
 
 def bucketed(
-    lengths: Sequence[int], size: int, random: np.random.Generator, tokens: int = 2**62, pool: int = POOL
+    lengths: Sequence[int], size: int, random: np.random.Generator, tokens: int = UNLIMITED, pool: int = POOL
 ) -> list[list[int]]:
     """One epoch over all items: batches of at most `size` items and, with padding, `tokens` positions."""
     order = random.permutation(len(lengths)).tolist()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..cache import FeatureCache
+from ..common.errors import ReelError
 from .corpus import Corpus
 
 
@@ -13,7 +14,8 @@ class QuestionDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """A split's questions: `id`, `video`, `question`, `answer` (empty if unknown) and fp32 `features` [rows, dim].
 
     It holds no open file, so it works in spawned and forked workers. `rows` spreads that many rows over each video,
-    which lets features of uneven length be stacked.
+    which lets features of uneven length be stacked. `mask` [rows] is false for the zeros that a video without any,
+    such as a clip with no boxes, then gets.
     """
 
     def __init__(
@@ -26,6 +28,8 @@ class QuestionDataset(torch.utils.data.Dataset[dict[str, Any]]):
         rows: int | None = None,
         skip_missing: bool = False,
     ) -> None:
+        if rows is not None and rows < 1:
+            raise ReelError(f"rows={rows}: it must be at least 1")
         store = FeatureCache(cache)
         manifest = store.manifest(dataset)
         corpus = Corpus(store, manifest, manifest.dataset(), [features])
@@ -47,4 +51,5 @@ class QuestionDataset(torch.utils.data.Dataset[dict[str, Any]]):
             "question": question.text,
             "answer": question.answer or "",
             "features": torch.tensor(values, dtype=torch.float32),
+            "mask": torch.full((len(values),), self._videos.count(*where) > 0),
         }

@@ -1,7 +1,7 @@
 """What the training loop, evaluation and `ask` need from a head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +46,9 @@ class Examples(Protocol):
     def batch(self, items: Sequence[Any]) -> Batch:
         """Some of a step's items, as CPU tensors."""
 
+    def passes(self, items: Sequence[Any]) -> Sequence[Sequence[Any]]:
+        """A step's items in parts that fit in memory, one after another."""
+
     def weight(self, items: Sequence[Any]) -> int:
         """How many terms the items add to the summed loss."""
 
@@ -57,12 +60,29 @@ class Head(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def plan(cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str]) -> tuple[Any, list[str]]:
-        """Settle what depends on the data set. Returns the settings, and the kinds of feature to read."""
+    def plan(
+        cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str], given: Collection[str] = ()
+    ) -> tuple[Any, list[str]]:
+        """Settle what depends on the data set. Returns the settings, and the kinds of feature to read.
+
+        `given` names the user's own settings. Here, in `sized` and in `create`, those are kept or refused.
+        """
+
+    @classmethod
+    def sized(cls, config: Any, questions: Sequence[Question], videos: Videos, given: Collection[str] = ()) -> Any:
+        """Settle what depends on the training questions and their features. A resumed run skips this and `plan`."""
+        return config
 
     @classmethod
     @abstractmethod
-    def create(cls, config: Any, questions: Sequence[Question], videos: Videos, device: torch.device) -> Self:
+    def create(
+        cls,
+        config: Any,
+        questions: Sequence[Question],
+        videos: Videos,
+        device: torch.device,
+        given: Collection[str] = (),
+    ) -> Self:
         """A new head on its pretrained backbone, sized for the training questions."""
 
     @classmethod
@@ -123,3 +143,10 @@ class Head(nn.Module, ABC):
         if self.device.type == "cpu":
             return batch
         return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in batch.items()}
+
+
+def how_many_fit(gpu: torch.device, size: int, wanted: int) -> int:
+    """How many things of `size` bytes the GPU's free memory takes: from 1 to `wanted`."""
+    if torch.cuda.mem_get_info(gpu)[0] < size * wanted:
+        torch.cuda.empty_cache()  # what PyTorch keeps for reuse does not count as free
+    return max(min(torch.cuda.mem_get_info(gpu)[0] // size, wanted), 1)

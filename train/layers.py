@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .parallel import SumOverRanks, place
+
 Memory = tuple[Tensor, Tensor]  # keys and values, each [B, heads, M, D / heads]
 
 
@@ -51,7 +53,21 @@ def feed_forward(width: int, dropout: float) -> nn.Module:
 
 
 class BatchNorm(nn.BatchNorm1d):
+    """Its statistics are those of the whole step, however many ranks share it. PyTorch's SyncBatchNorm needs GPUs."""
+
+    step_items = 0  # over all ranks; set before each step
+
     def forward(self, x: Tensor) -> Tensor:
+        rank = place()
+        if not self.training or rank.world == 1:
+            return self._normalise(x)
+        idle = rank.number >= self.step_items  # such a rank runs the step's first item, which must not count twice
+        own = slice(1) if idle else slice(rank.number, None, rank.world)
+        whole = x.new_zeros(self.step_items, x.shape[1])
+        whole[own] = x * (not idle)
+        return self._normalise(SumOverRanks.apply(whole))[own]
+
+    def _normalise(self, x: Tensor) -> Tensor:
         """A batch of one has no statistics of its own, so it uses the running ones."""
         if len(x) == 1:
             return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

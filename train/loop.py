@@ -11,11 +11,12 @@ import torch
 
 from ..common.errors import ReelError
 from ..common.progress import note, progress
+from ..common.signals import Stopped, StopRequest
 from .config import LoopConfig
 from .head import Examples, Head
-from .parallel import gather, on_first, place
+from .parallel import gather, on_first, place, stop_if_asked
 from .step import Stepper
-from .weights import load_tensors, save_tensors
+from .weights import load_notes, load_tensors, save_tensors
 
 CHECKPOINT = "checkpoint.safetensors"
 WEIGHTS = "model.safetensors"
@@ -46,8 +47,13 @@ def best_epoch(history: list[dict[str, Any]]) -> dict[str, Any]:
     return max(reversed(history), key=lambda entry: entry["val"])
 
 
+def finished_epochs(folder: Path) -> int:
+    """By the folder's checkpoint."""
+    return len(load_notes(folder / CHECKPOINT)["history"]) if (folder / CHECKPOINT).exists() else 0
+
+
 def run_epoch(stepper: Stepper, examples: Examples, at: Position, pause: Callable[[], None] = lambda: None) -> float:
-    """Finish the epoch that `at` is in, calling `pause` now and then. Returns the mean loss."""
+    """Finish the epoch that `at` is in, calling `pause` after each step. Returns the mean loss."""
     head, epoch, rank = stepper.head, len(at.history), place()
     plan = examples.plan(np.random.default_rng([head.config.seed, epoch]))
     seeds = np.random.default_rng([head.config.seed, epoch, rank.number + 1]).integers(2**62, size=len(plan)).tolist()
@@ -61,12 +67,51 @@ def run_epoch(stepper: Stepper, examples: Examples, at: Position, pause: Callabl
             # Ranks' gradients are averaged. One that is left without items joins in with a weight of nothing.
             scale = rank.world / examples.weight(plan[step]) if share else 0.0
             rate = learning_rate(head.config, epoch + step / len(plan), epoch + (step + 1) / len(plan))
-            stepper(examples.batch(share or plan[step][:1]), scale, rate)
+            passes = [examples.batch(items) for items in examples.passes(share or plan[step][:1])]
+            stepper(passes, scale, rate, len(plan[step]))
             at.step, at.total_steps = step + 1, at.total_steps + 1
             advance(1)
-            if at.step % CHECK_STEPS == 0:
-                pause()
+            pause()
     return float(np.mean(gather(stepper.loss.item()))) / len(plan)
+
+
+class Checkpoints:
+    """A run's training state on disk, and the weights of its best epoch."""
+
+    def __init__(self, stepper: Stepper, folder: Path) -> None:
+        self._stepper, self._folder = stepper, folder
+        self._best: dict[str, torch.Tensor] = {}  # weights that are not on disk yet
+        self._saved = time.monotonic()
+        self._cost = 0.0  # of the last checkpoint, in seconds
+
+    def restore(self) -> Position:
+        if not (path := self._folder / CHECKPOINT).exists():
+            return Position()
+        self._stepper.load(load_tensors(path))
+        return Position(**load_notes(path))
+
+    def keep_as_best(self) -> None:
+        self._best = {name: value.detach().clone() for name, value in self._stepper.learned.items()}
+
+    def save_best(self) -> None:
+        if self._best:
+            on_first(lambda: save_tensors(self._folder / WEIGHTS, self._stepper.head.state_dict() | self._best))
+            self._best = {}
+
+    def save(self, at: Position) -> None:
+        start = time.monotonic()
+        self.save_best()  # first, so that no checkpoint names a best epoch whose weights are lost
+        loss = self._stepper.loss
+        loss.fill_(float(np.mean(gather(loss.item()))))  # every rank resumes from the first one's state
+        on_first(lambda: save_tensors(self._folder / CHECKPOINT, self._stepper.state(), asdict(at)))
+        self._saved = time.monotonic()
+        self._cost = self._saved - start
+
+    def is_due(self) -> bool:
+        return on_first(lambda: time.monotonic() - self._saved > CHECKPOINT_SECONDS)
+
+    def is_cheap(self) -> bool:
+        return on_first(lambda: self._cost <= CHECKPOINT_SHARE * (time.monotonic() - self._saved))
 
 
 def fit(
@@ -74,64 +119,59 @@ def fit(
     examples: Examples,
     validate: Callable[[], float],
     folder: Path,
-    log: Callable[[dict[str, Any]], None] = lambda entry: None,
+    log: Callable[[dict[str, Any]], None],
+    request: StopRequest,
 ) -> list[dict[str, Any]]:
-    """Train from the folder's checkpoint, if any. The weights of the epoch that is best on val end up in WEIGHTS."""
+    """Train from the folder's checkpoint, if any. The weights of the epoch that is best on val end up in WEIGHTS.
+
+    A request to stop is met between two steps, or where `validate` raises `Stopped`, and leaves a checkpoint.
+    """
     stepper = Stepper(head, len(examples.plan(np.random.default_rng(0))))
-    at = Position()
-    if (folder / CHECKPOINT).exists():
-        state, position = load_tensors(folder / CHECKPOINT)
-        stepper.load(state)
-        at = Position(**position)
-        del state
-    saved = clock = time.monotonic()
-    cost = 0.0  # of the last checkpoint, in seconds
-    best: dict[str, torch.Tensor] = {}  # weights that are not on disk yet
+    checkpoints = Checkpoints(stepper, folder)
+    at = checkpoints.restore()
+    resumed_epochs = len(at.history)
+    clock = time.monotonic()
+    # Between GPUs, each agreement would make the host wait for the device.
+    agreeing_steps = CHECK_STEPS if head.device.type == "cuda" and place().world > 1 else 1
 
     def check() -> None:
         nonlocal clock
         if not all(gather(stepper.is_finite())):
             raise ReelError(
                 f"the loss or weights stopped being finite in epoch {len(at.history) + 1}, and were not stored. "
-                "Train anew with a lower --set learning_rate, or --set precision=fp32."
+                "Train into another --out with a lower --set learning_rate, or --set precision=fp32."
             )
         at.seconds, clock = at.seconds + time.monotonic() - clock, time.monotonic()
 
-    def save_best() -> None:
-        if best:
-            on_first(lambda: save_tensors(folder / WEIGHTS, head.state_dict() | best))
-            best.clear()
-
-    def checkpoint() -> None:
-        nonlocal saved, cost
-        start = time.monotonic()
-        save_best()  # first, so that no checkpoint names a best epoch whose weights are lost
-        on_first(lambda: save_tensors(folder / CHECKPOINT, stepper.state(), asdict(at)))
-        saved = time.monotonic()
-        cost = saved - start
-
-    def worthwhile() -> bool:
-        return cost <= CHECKPOINT_SHARE * (time.monotonic() - saved)
-
     def pause() -> None:
-        if on_first(lambda: time.monotonic() - saved > CHECKPOINT_SECONDS):
+        if at.step % agreeing_steps == 0:
+            stop_if_asked(request)
+        if at.step % CHECK_STEPS == 0 and checkpoints.is_due():
             check()
-            checkpoint()
+            checkpoints.save(at)
 
-    while len(at.history) < head.config.epochs:
-        clock = time.monotonic()
-        loss = run_epoch(stepper, examples, at, pause)
+    try:
+        while len(at.history) < head.config.epochs:
+            clock = time.monotonic()
+            stop_if_asked(request)
+            loss = run_epoch(stepper, examples, at, pause)
+            check()
+            with stepper.averaged(at.total_steps):
+                entry = {"epoch": len(at.history) + 1, "loss": loss, "val": validate(), "seconds": at.seconds}
+                at = Position([*at.history, entry], total_steps=at.total_steps)
+                if best_epoch(at.history) is entry:
+                    checkpoints.keep_as_best()
+            stepper.loss.zero_()
+            if len(at.history) < head.config.epochs and checkpoints.is_cheap():
+                checkpoints.save(at)
+            if place().number == 0:
+                note("epoch {epoch}: loss {loss:.3f}, val {val:.1f}, {seconds:.0f} s".format(**entry))
+                log(entry)
+    except Stopped:
         check()
-        with stepper.averaged(at.total_steps):
-            entry = {"epoch": len(at.history) + 1, "loss": loss, "val": validate(), "seconds": at.seconds}
-            at = Position([*at.history, entry], total_steps=at.total_steps)
-            if best_epoch(at.history) is entry:
-                best.update({name: weight.detach().clone() for name, weight in stepper.learned.items()})
-        stepper.loss.zero_()
-        if len(at.history) < head.config.epochs and on_first(worthwhile):
-            checkpoint()
-        if place().number == 0:
-            note("epoch {epoch}: loss {loss:.3f}, val {val:.1f}, {seconds:.0f} s".format(**entry))
-            log(entry)
-    save_best()
+        checkpoints.save(at)
+        raise
+    if best_epoch(at.history)["epoch"] <= resumed_epochs:
+        checkpoints.save(at)  # that epoch must answer val once more, and may be stopped while it does
+    checkpoints.save_best()
     return at.history

@@ -7,10 +7,11 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from ..common.errors import ReelError
 from ..common.ranks import Rank, current_rank
+from ..common.signals import Stopped, StopRequest
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,6 +56,26 @@ def on_first(work: Callable[[], T]) -> T:
     if isinstance(outcome, ReelError):
         raise outcome
     return outcome
+
+
+def stop_if_asked(request: StopRequest) -> None:
+    """Raise `Stopped` on every rank if a signal has reached any."""
+    if number := max(gather(request.number)):
+        raise Stopped(number)
+
+
+class SumOverRanks(torch.autograd.Function):
+    """Every rank's loss depends on the sum, so the gradients are summed too."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return SumOverRanks.forward(context, gradients[0])
 
 
 def shared_map(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:

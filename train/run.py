@@ -1,7 +1,6 @@
 """A run: the folder with a model's settings, vocabulary, tokenizer, feature specs, weights and scores."""
 
-import itertools
-import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from ..cache import FeatureSpec
 from ..common.device import pick_device
 from ..common.errors import ReelError
-from ..common.files import TEMPORARY, check_format, read_json, write_json
+from ..common.files import check_format, read_json, write_json
 from .head import Head
 from .heads import HEADS
 from .loop import WEIGHTS
@@ -48,9 +47,8 @@ class Run:
             record["settings"] = settings_of_format_1(record)
         run = cls(folder=folder, **record | {"features": [FeatureSpec(**spec) for spec in record["features"]]})
         if finished and run.history is None:
-            raise ReelError(
-                f"{folder} has not finished training. Continue with `reelqa train --resume --out {folder}`."
-            )
+            command = f"reelqa train --resume --out {shlex.quote(str(folder))}"
+            raise ReelError(f"{folder} has not finished training. Continue with `{command}`.")
         return run
 
     def save(self, **changes: Any) -> "Run":
@@ -71,37 +69,7 @@ class Run:
     def load(self, device: str = "auto", **changes: Any) -> Head:
         """The trained head, with any settings changed. It needs no download of its language model."""
         kind = HEADS[self.head]
-        weights, _ = load_tensors(self.folder / WEIGHTS)
+        weights = load_tensors(self.folder / WEIGHTS)
         head = kind.restore(kind.recipes[self.recipe].updated(self.settings | changes), self.folder, self.specs)
         head.load_state_dict(weights)
         return head.to(pick_device(device)).eval()
-
-
-def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and all(name.endswith(TEMPORARY) for name in os.listdir(folder)))
-
-
-def claim_folder(out: Path | None, label: str) -> Path:
-    """Make the run's folder: `out`, or the next free number under runs/. No run is ever overwritten."""
-    try:
-        if out is not None:
-            out.mkdir(parents=True, exist_ok=True)
-            return out
-        for number in itertools.count(1):
-            try:
-                (folder := Path("runs", f"{label}-{number}")).mkdir(parents=True)
-                break
-            except FileExistsError:
-                continue
-    except OSError as error:
-        raise ReelError(f"cannot make the run's folder {error.filename}: {error.strerror}") from error
-    return folder
-
-
-def latest_unfinished(head: str | None) -> Path:
-    records = sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda path: path.parent.stat().st_mtime, reverse=True)
-    for record in records:
-        run = Run.open(record.parent, finished=False)
-        if run.history is None and head in (None, run.head):
-            return run.folder
-    raise ReelError("there is no unfinished run under runs/ to resume. Name its folder with --out.")

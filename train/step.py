@@ -1,14 +1,16 @@
 """One optimisation step, for any head: mixed precision, averaged weights, data parallelism and CUDA graphs."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from .graphs import Graphs
 from .head import Batch, Head
+from .layers import BatchNorm
 
-MAX_GRAPHS = 64
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
@@ -17,8 +19,8 @@ class Stepper:
         config, device = head.config, head.device
         self.head = head
         self.weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
-        norms = {name: module for name, module in head.named_modules() if isinstance(module, nn.BatchNorm1d)}
-        statistics = {key: value for name, norm in norms.items() for key, value in norm.named_buffers(name)}
+        self.norms = {name: module for name, module in head.named_modules() if isinstance(module, BatchNorm)}
+        statistics = {key: value for name, norm in self.norms.items() for key, value in norm.named_buffers(name)}
         self.learned: dict[str, Tensor] = {**self.weights, **statistics}  # all that training changes
         self.loss = torch.zeros((), device=device)  # summed on the device, so that no step waits for it
         gpu = device.type == "cuda"
@@ -34,76 +36,60 @@ class Stepper:
         self.optimizer = torch.optim.AdamW(groups, fused=True, capturable=gpu)
         self.scaler = torch.amp.GradScaler(device.type, enabled=head.compute_dtype == torch.float16)
         self.blend = 1 / max(config.average_epochs * steps_per_epoch, 1)
-        self.average = {name: torch.zeros_like(w) for name, w in self.weights.items()} if self.blend < 1 else {}
+        # The norms' statistics are averaged too: the latest ones describe the latest weights, not their average.
+        averaged = [name for name, value in self.learned.items() if value.is_floating_point() and self.blend < 1]
+        self.average = {name: torch.zeros_like(self.learned[name]) for name in averaged}
         parallel = distributed.is_initialized()
-        self.model = nn.parallel.DistributedDataParallel(head, broadcast_buffers=False) if parallel else head
-        self.capturing = gpu and config.cuda_graphs and not parallel and not self.scaler.is_enabled()
-        self.graphs: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, Batch] | None] = {}
-        if self.capturing:
-            self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self.model = DistributedDataParallel(head, broadcast_buffers=False) if parallel else head
+        capturing = gpu and config.cuda_graphs and not parallel and not self.scaler.is_enabled()
+        self.graphs = Graphs(self._step, self.optimizer.zero_grad) if capturing else None
 
-    def __call__(self, batch: Batch, scale: float, rate: float) -> None:
-        """Descend on `scale` times the batch's summed loss."""
+    def __call__(self, passes: Sequence[Batch], scale: float, rate: float, step_items: int) -> None:
+        """Descend on `scale` times the passes' summed loss. The step has `step_items` items over all ranks."""
         for group in self.optimizer.param_groups:
             group["lr"].fill_(rate * group["share"])
-        batch = self.head.upload(batch | {"scale": torch.tensor(scale)})
-        if self.capturing:
-            self._replay(batch)
+        for norm in self.norms.values():
+            norm.step_items = step_items
+        *earlier, last = (self.head.upload(batch | {"scale": torch.tensor(scale)}) for batch in passes)
+        for batch in earlier:
+            with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else nullcontext():
+                self.loss += self._backward(batch)
+        if self.graphs and not earlier:  # a graph starts from no gradients
+            self.graphs(last)
         else:
-            self._step(batch)
+            self._step(last)
 
-    def _step(self, batch: Batch) -> None:
-        weights = list(self.weights.values())
+    def _backward(self, batch: Batch) -> Tensor:
         with self.head.mixed_precision():
             loss = self.model(batch) * batch["scale"]
         self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def _step(self, batch: Batch) -> None:
+        loss = self._backward(batch)
         if limit := self.head.config.max_gradient_norm:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(weights, limit, foreach=True)
+            nn.utils.clip_grad_norm_(list(self.weights.values()), limit, foreach=True)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         with torch.no_grad():
             self.loss += loss
             if self.average:
-                torch._foreach_lerp_(list(self.average.values()), list(weights), self.blend)
-
-    def _replay(self, batch: Batch) -> None:
-        """A shape's first batch runs as usual, which warms it up. Its second is captured, and the rest replay that."""
-        shape = tuple(tensor.shape for tensor in batch.values())
-        if shape not in self.graphs:
-            if len(self.graphs) < MAX_GRAPHS:
-                self.graphs[shape] = None
-            with self._side_stream():
-                self._step(batch)
-            return
-        if (captured := self.graphs[shape]) is None:
-            captured = self.graphs[shape] = torch.cuda.CUDAGraph(), batch
-            with self._side_stream():
-                captured[0].capture_begin(self.pool)  # graphs share memory: a step leaves nothing of its own behind
-                self._step(batch)
-                captured[0].capture_end()
-        graph, inputs = captured
-        for name, tensor in batch.items():
-            inputs[name].copy_(tensor)
-        graph.replay()
-
-    @contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            yield
-        torch.cuda.current_stream().wait_stream(self.stream)
+                latest = [self.learned[name] for name in self.average]
+                torch._foreach_lerp_(list(self.average.values()), latest, self.blend)
 
     @contextmanager
     def averaged(self, steps: int) -> Iterator[None]:
         """Put the moving average in place of the weights for a while."""
-        kept = {name: self.weights[name].detach().clone() for name in self.average}
+        kept = {name: self.learned[name].detach().clone() for name in self.average}
         for name, average in self.average.items():
-            self.weights[name].data.copy_(average / (1 - (1 - self.blend) ** steps))  # it started from zero
-        yield
-        for name, weight in kept.items():
-            self.weights[name].data.copy_(weight)
+            self.learned[name].data.copy_(average / (1 - (1 - self.blend) ** steps))  # it started from zero
+        try:
+            yield
+        finally:
+            for name, value in kept.items():
+                self.learned[name].data.copy_(value)
 
     def is_finite(self) -> bool:
         return bool(

@@ -26,9 +26,14 @@ class Videos:
         parts = [self.rows[kind](clip).values for clip in clip_ids]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def count(self, kind: str, clip_ids: Sequence[str]) -> int:
+        return sum(len(self.rows[kind](clip).values) for clip in clip_ids)
+
     def fixed(self, kind: str, clip_ids: Sequence[str], count: int) -> np.ndarray:
-        """[count, dim]: rows spread evenly over a video of any length."""
+        """[count, dim]: rows spread evenly over a video of any length, or zeros where it has none."""
         values = self.values(kind, clip_ids)
+        if not len(values):
+            return np.zeros((count, values.shape[1]), values.dtype)
         return values if len(values) == count else values[spread(len(values), count)]
 
     def sample(self, kind: str, questions: Sequence[Question], videos: int = 2000, rows: int = 16) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Tensors on disk, as safetensors."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,20 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -
         temporary.chmod(mode)
 
 
-def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in list(file.keys())}, json.loads(file.metadata()["notes"])
+            yield file
     except (OSError, SafetensorError) as error:
         raise ReelError(f"cannot read {path}: {error}") from error
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in list(file.keys())}
+
+
+def load_notes(path: Path) -> Any:
+    with _opened(path) as file:
+        return json.loads(file.metadata()["notes"])

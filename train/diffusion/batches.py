@@ -11,17 +11,19 @@ from ...common.records import Question
 from ..batching import POOL, bucketed, cut, padded
 from ..head import Batch
 from ..videos import Videos
-from .denoiser import FRAMES
 from .roberta import Roberta
+
+SHORT = 48  # tokens; longer questions are answered fewer at a time
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuestionBatches:
     questions: Sequence[Question]
     tokens: Sequence[tuple[int, ...]]
-    shortened: Sequence[bool]
+    cut_short: Sequence[bool]  # whether each question lost tokens
     columns: Mapping[str, Tensor]  # anything else that has a row per question
     videos: Videos
+    rows: Mapping[str, int]  # read of each kind of feature
     blind: bool
     batch_size: int
     mixed: bool  # in length; else batch norm would take away what questions of one length have in common
@@ -34,7 +36,21 @@ class QuestionBatches:
 
     def in_order(self, size: int) -> list[list[int]]:
         """All questions, the shortest first."""
-        return cut(range(len(self.tokens)), [len(ids) for ids in self.tokens], lambda count, _: count <= size)
+        lengths = [len(ids) for ids in self.tokens]
+        return cut(range(len(lengths)), lengths, lambda count, longest: count * max(longest, SHORT) <= size * SHORT)
+
+    def shortened(self) -> list[bool]:
+        """Whether each question lost tokens, or its video rows."""
+        thinned = {
+            clip_ids
+            for clip_ids in {question.clip_ids for question in self.questions}
+            for kind, rows in self.rows.items()
+            if not self.blind and self.videos.count(kind, clip_ids) > rows
+        }
+        return [lost or q.clip_ids in thinned for q, lost in zip(self.questions, self.cut_short, strict=True)]
+
+    def passes(self, items: Sequence[int]) -> list[Sequence[int]]:
+        return [items]
 
     def weight(self, items: Sequence[int]) -> int:
         return len(items)
@@ -48,8 +64,9 @@ class QuestionBatches:
         if self.stored:
             batch["lower"] = self.stored.stored(tokens)
         for kind, spec in self.videos.specs.items():
-            batch[kind] = torch.empty(len(items), FRAMES, spec.dim, dtype=torch.float16, pin_memory=self.gpu)
+            count = self.rows[kind]
+            batch[kind] = torch.empty(len(items), count, spec.dim, dtype=torch.float16, pin_memory=self.gpu)
             for rows, item in zip(batch[kind].numpy(), items, strict=True):
-                rows[:] = 0 if self.blind else self.videos.fixed(kind, self.questions[item].clip_ids, FRAMES)
+                rows[:] = 0 if self.blind else self.videos.fixed(kind, self.questions[item].clip_ids, count)
         index = torch.tensor(items)
         return batch | {name: column[index] for name, column in self.columns.items()}

@@ -9,7 +9,12 @@ from ...common.errors import ReelError
 from ..config import LoopConfig, fraction, positive
 from ..layers import Attention, Memory, feed_forward, sinusoids
 
-FRAMES = 16  # rows of each kind of feature
+FRAMES = 16  # the paper's rows a video, and the frames that an explanation shows
+MAX_ROWS = 256
+DENOISER_SETTINGS = (
+    *("blocks", "intensity", "intensity_scale", "alpha", "loss"),
+    *("schedule", "sampler", "scale", "steps", "sampling_steps"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +27,14 @@ class DiffusionConfig(LoopConfig):
     cloze: bool = False  # put a blank for the answer after the question, as in RoBERTa's pretraining
     min_steps: int = 0  # an epoch's fewest steps: a small set gets smaller batches
     max_answers: int = positive(4000)
+    clip_rows: int = positive(FRAMES, at_most=MAX_ROWS)  # spread evenly over each video
+    i3d_rows: int = positive(FRAMES, at_most=MAX_ROWS)
     heads: int = positive(1)  # of the attention in the condition generator and the denoiser
     dropout: float = fraction(0.1)
     output_dropout: float = fraction(0.3)
     label_smoothing: float = fraction(0.0)
     denoiser: bool = True
-    blocks: int = 0  # N; 0 takes the paper's number for the data set
+    blocks: int = positive(3)  # N
     intensity: bool = True  # tell the denoiser the step
     intensity_scale: float = positive(0.1)  # the size at which the step's embedding is added
     alpha: float = 1.0  # Eq. 22
@@ -41,6 +48,14 @@ class DiffusionConfig(LoopConfig):
     def __post_init__(self) -> None:
         if self.max_tokens < 5:
             raise ReelError(f"max_tokens={self.max_tokens} leaves no room for the question; it must be at least 5")
+
+    def rows(self, kind: str) -> int:
+        return {"clip": self.clip_rows, "i3d": self.i3d_rows}[kind]
+
+    def unused(self) -> dict[str, str]:
+        if not self.denoiser:
+            return dict.fromkeys(DENOISER_SETTINGS, "without a denoiser")
+        return {} if self.intensity else {"intensity_scale": "with intensity=false"}
 
 
 class Condition(NamedTuple):
@@ -75,6 +90,8 @@ class Denoiser(nn.Module):
         super().__init__()
         if width % config.heads:
             raise ReelError(f"heads={config.heads} does not divide the width, {width}")
+        if width % 2:
+            raise ReelError(f"width={width} must be even")
         scale = config.intensity_scale if config.intensity else 0.0
         self.register_buffer("intensities", scale * sinusoids(config.steps, width), persistent=False)
         self.blocks = nn.ModuleList(DenoisingBlock(width, config.heads, config.dropout) for _ in range(config.blocks))

@@ -27,6 +27,15 @@ class PaperConfig(DiffusionConfig):
     projector: bool = True
     question_encoder: bool = True
 
+    def unused(self) -> dict[str, str]:
+        unused = super().unused()
+        if not self.question_encoder:
+            unused["encoder_heads"] = "without a question encoder"
+        if not (self.denoiser or self.condition_generator):
+            names = ["heads", "batch_norm", "output_dropout"] + ([] if self.question_encoder else ["dropout"])
+            unused |= dict.fromkeys(names, "without a denoiser and a condition generator")
+        return unused
+
 
 class QuestionEncoder(nn.Module):
     def __init__(self, width: int, config: PaperConfig) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..config import fraction, positive
 from ..head import Batch
 from ..layers import Memory, Standardise, masked_mean
-from .denoiser import FRAMES, Condition, Denoiser, DiffusionConfig
+from .denoiser import Condition, Denoiser, DiffusionConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +29,11 @@ class GroundedConfig(DiffusionConfig):
     average_epochs: float = 2.0
     min_steps: int = 75
     frozen_layers: int = 11
-    max_tokens: int = positive(48)
+    max_tokens: int = positive(8192)  # the longest question, at a token a byte
     cloze: bool = True
     output_dropout: float = fraction(0.4)
     heads: int = positive(8)
-    blocks: int = 1
+    blocks: int = positive(1)
     intensity_scale: float = positive(1.0)
     sampling_steps: int = 5
     width: int = positive(512)
@@ -44,6 +44,9 @@ class GroundedConfig(DiffusionConfig):
     mentions: bool = True  # weigh answers that stand in the question itself
     frame_attention: bool = False  # weigh frames by their content
     frame_order: bool = True  # weigh frames by their position, and see how they change
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | ({} if self.denoiser else dict.fromkeys(("heads", "dropout"), "without a denoiser"))
 
 
 def _zeros(inputs: int, outputs: int) -> nn.Linear:
@@ -65,9 +68,9 @@ class FrameReader(nn.Module):
 
     ramp: Tensor
 
-    def __init__(self, dim: int, config: GroundedConfig) -> None:
+    def __init__(self, dim: int, rows: int, config: GroundedConfig) -> None:
         super().__init__()
-        self.register_buffer("ramp", torch.linspace(-1, 1, FRAMES), persistent=False)
+        self.register_buffer("ramp", torch.linspace(-1, 1, rows), persistent=False)
         self.standardise, self.dropout = Standardise(dim), nn.Dropout(config.video_dropout)
         self.project = nn.Linear(dim, config.width)
         self.query = _zeros(config.width, dim) if config.frame_attention else None
@@ -133,7 +136,7 @@ class Grounded(nn.Module):
         self.register_buffer("log_prior", torch.zeros(answers))
         self.standardise_text, self.standardise_question = Standardise(clip), Standardise(2 * words)
         self.question = nn.Sequential(nn.Dropout(config.question_dropout), nn.Linear(2 * words, width))
-        self.readers = nn.ModuleDict({kind: FrameReader(dim, config) for kind, dim in dims.items()})
+        self.readers = nn.ModuleDict({kind: FrameReader(dim, config.rows(kind), config) for kind, dim in dims.items()})
         self.mix = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, 2 * width),

@@ -1,7 +1,7 @@
 """The heads that choose from a vocabulary: RoBERTa, a recipe's network and the noise process, put together."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -16,7 +16,7 @@ from ...common.errors import ReelError
 from ...common.files import read_json, write_json
 from ...common.progress import progress
 from ...common.records import Dataset, Question, normalise_answer
-from ..head import Batch, Candidate, Head, Prediction
+from ..head import Batch, Candidate, Head, Prediction, how_many_fit
 from ..noise import normal, question_seeds
 from ..pretrained import load_architecture, load_pretrained, save_architecture, tokenize
 from ..videos import Videos, spread
@@ -28,11 +28,14 @@ from .diffans import BLOCKS, HALVING_EPOCHS, DiffAns, PaperConfig
 from .grounded import Grounded, GroundedConfig
 from .process import Diffusion
 from .roberta import Roberta
+from .sizing import with_enough_steps, with_every_row, with_known_clip
 
 TOP = 5
 TRACED = 8
-GPU_BATCH = 4096  # questions answered at once; a smaller GPU takes one per 8 MB of its memory
+GPU_BATCH = 4096  # questions answered at once; fewer where memory is short
+QUESTION_BYTES = 2**23  # what answering takes, for 16 rows a video
 SAMPLE = 2000  # training questions that the default recipe's statistics come from
+SAMPLE_ROWS = 128_000  # fewer questions, where their videos have more rows than this together
 PROMPT = "a photo of {}"
 
 
@@ -41,7 +44,7 @@ class Trace(NamedTuple):
 
     answers: list[str]  # the likeliest at the end
     probabilities: list[list[float]]  # [step][answer]; step 0 is the random start
-    attention: list[float] | None  # on each of CLIP's frames, or else of I3D's rows
+    attention: list[float] | None  # on each sixteenth of the video: by CLIP's rows, or else by I3D's
 
 
 class Choices(NamedTuple):
@@ -67,6 +70,7 @@ class DiffusionHead(Head):
         model, self.tokenizer = language
         self.backbone = Roberta(model, config.frozen_layers)
         self.diffusion = Diffusion(config.steps, config.schedule, config.scale)
+        self.rows = {kind: config.rows(kind) for kind in specs}
         dims = {kind: spec.dim for kind, spec in specs.items()}
         self.clip_text = ClipText(specs["clip"]) if has_text_tower(specs.get("clip")) else None
         self.network: Grounded | DiffAns = (
@@ -76,29 +80,48 @@ class DiffusionHead(Head):
         )
 
     @classmethod
-    def plan(cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str]) -> tuple[Any, list[str]]:
+    def plan(
+        cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str], given: Collection[str] = ()
+    ) -> tuple[Any, list[str]]:
         if "boxes" in asked:
             raise ReelError("this head reads clip and i3d features; boxes are for --head gpt2")
         kinds = sorted(asked) or ["i3d" if "i3d" in cached and "clip" not in cached else "clip"]
         if isinstance(config, PaperConfig):
-            config = replace(config, halving_epochs=config.halving_epochs or HALVING_EPOCHS.get(dataset.name, 0))
-        return replace(config, blocks=config.blocks or BLOCKS.get(dataset.name, 3)), kinds
+            if dataset.name in BLOCKS and config.denoiser and "blocks" not in given:
+                config = replace(config, blocks=BLOCKS[dataset.name])
+            if dataset.name in HALVING_EPOCHS and "halving_epochs" not in given:
+                config = replace(config, halving_epochs=HALVING_EPOCHS[dataset.name])
+        return config.capped("sampling_steps", config.steps, f"steps={config.steps}", given), kinds
 
     @classmethod
-    def create(cls, config: Any, questions: Sequence[Question], videos: Videos, device: torch.device) -> Self:
+    def sized(cls, config: Any, questions: Sequence[Question], videos: Videos, given: Collection[str] = ()) -> Any:
+        config = with_enough_steps(config, len(questions), given)
+        config = with_every_row(config, questions, videos, given)
+        return with_known_clip(config, videos, given)
+
+    @classmethod
+    def create(
+        cls,
+        config: Any,
+        questions: Sequence[Question],
+        videos: Videos,
+        device: torch.device,
+        given: Collection[str] = (),
+    ) -> Self:
         counts = count_answers(questions, config.max_answers)
-        if config.min_steps:
-            config = replace(config, batch_size=min(config.batch_size, max(len(questions) // config.min_steps, 4)))
         language = load_pretrained(config.language_model, "roberta")
-        if config.max_tokens > (most := language[0].config.max_position_embeddings - 3):
-            raise ReelError(f"max_tokens={config.max_tokens} is more than {config.language_model} reads, {most}")
+        name, sizes = config.language_model, language[0].config
+        positions = sizes.max_position_embeddings - sizes.pad_token_id - 1  # RoBERTa counts on from its padding's id
+        config = config.capped("max_tokens", positions, f"{name} has positions", given)
+        config = config.capped("frozen_layers", sizes.num_hidden_layers, f"{name} has layers", given)
         head = cls(config, language, videos.specs, counts).to(device)
         if isinstance(head.network, Grounded):
             head.fit_statistics(head.network, questions, videos)
         return head
 
     def fit_statistics(self, network: Grounded, questions: Sequence[Question], videos: Videos) -> None:
-        sample = self.examples([questions[i] for i in spread(len(questions), min(len(questions), SAMPLE))], videos)
+        count = min(len(questions), SAMPLE, SAMPLE_ROWS // sum(self.rows.values()))
+        sample = self.examples([questions[i] for i in spread(len(questions), count)], videos)
         with self.answering():
             batches = [self.upload(sample.batch(items)) for items in sample.in_order(128)]
             pooled = torch.cat([self.pooled(batch) for batch in batches])
@@ -139,7 +162,7 @@ class DiffusionHead(Head):
     def _batches(
         self, questions: Sequence[Question], videos: Videos, answers: Sequence[str], **columns: Tensor
     ) -> QuestionBatches:
-        tokens, shortened = self._tokens(questions)
+        tokens, cut_short = self._tokens(questions)
         if isinstance(self.network, Grounded):
             index = {answer: number for number, answer in enumerate(answers)}
             columns["mentions"] = torch.tensor([mentions(question.text, index) for question in questions])
@@ -148,9 +171,10 @@ class DiffusionHead(Head):
         return QuestionBatches(
             questions=questions,
             tokens=tokens,
-            shortened=shortened,
+            cut_short=cut_short,
             columns=columns,
             videos=videos,
+            rows=self.rows,
             blind=self.config.blind,
             batch_size=self.config.batch_size,
             mixed=isinstance(self.config, PaperConfig) and self.config.batch_norm,
@@ -228,13 +252,18 @@ class DiffusionHead(Head):
         seeds = question_seeds([question.text for question in questions], self.config.seed)
         return self._batches(questions, videos, choices.scored, seeds=seeds)
 
+    def _answering_batch(self, questions: int) -> int:
+        if self.device.type != "cuda":
+            return 128
+        size = QUESTION_BYTES * max(FRAMES, *self.rows.values()) // FRAMES
+        return how_many_fit(self.device, size, min(questions, GPU_BATCH))
+
     def predict(
         self, questions: Sequence[Question], videos: Videos, decoding: str | None = None, candidates: Sequence[str] = ()
     ) -> list[Prediction]:
         names, _, columns, extra = choices = self._choices(candidates)
         batches = self._prepare(questions, videos, choices)
-        size = min(GPU_BATCH, torch.cuda.mem_get_info(self.device)[1] // 2**23) if batches.gpu else 128
-        steps = batches.in_order(size)
+        steps = batches.in_order(self._answering_batch(len(questions)))
         results = []
         with self.answering(), progress("answering", len(questions), "questions") as advance:
             for items in steps:
@@ -257,7 +286,7 @@ class DiffusionHead(Head):
                 {"classifier": classifier[item], "one_step": one_step[item]} if self.config.denoiser else {},
                 shortened,
             )
-            for item, shortened in enumerate(batches.shortened)
+            for item, shortened in enumerate(batches.shortened())
         ]
 
     def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
@@ -268,8 +297,15 @@ class DiffusionHead(Head):
             start = normal(batch["seeds"], 0, condition.logits.shape[1])
             steps = torch.cat([start, *self._estimates(condition, batch["seeds"])])[:, choices.columns].softmax(-1)
         best = steps[-1].topk(min(TRACED, steps.shape[1])).indices
-        attention = None if condition.attention is None else F.normalize(condition.attention[0, :FRAMES], 1, 0).tolist()
+        rows = next(iter(self.rows.values()))
+        attention = None if condition.attention is None else _per_frame(condition.attention[0, :rows])
         return Trace([choices.names[index] for index in best.tolist()], steps[:, best].tolist(), attention)
+
+
+def _per_frame(attention: Tensor) -> list[float]:
+    """Weights on a video's rows, as shares of its FRAMES equal parts."""
+    slices = attention.float().repeat_interleave(FRAMES)  # each row in FRAMES slices, so that the parts are whole
+    return F.normalize(slices.view(FRAMES, -1).sum(1), 1, 0).tolist()
 
 
 class ClassifierHead(DiffusionHead):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from ...common.progress import note, progress
 from ...common.records import Dataset, Question, normalise_answer
 from ..batching import cut
 from ..config import LoopConfig, fraction, positive
-from ..head import Batch, Candidate, Head, Prediction
+from ..head import Batch, Candidate, Head, Prediction, how_many_fit
 from ..noise import question_seeds
 from ..pretrained import load_architecture, load_pretrained, save_architecture, tokenize
 from ..videos import Videos
@@ -30,6 +30,9 @@ from .story import FEATURE_INPUTS, Context, Segment, build_context, story_texts
 
 INPUTS = {"S": "subtitles", "M": "visual metadata", "V": "I3D features", "B": "box features", "C": "CLIP features"}
 QUESTION_STEP = 32  # a question's room is a multiple of this, so that most questions get the very same context
+POSITION_BYTES = 2**21  # of a GPU's memory, for a position in training: half for it, and half to spare
+GPU_POSITIONS = 20_000  # in one pass
+CPU_POSITIONS = 2048  # each takes up to three megabytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +45,11 @@ class GeneratorConfig(LoopConfig):
     max_positions: int = positive(1024)
     answer_tokens: int = positive(32)  # the answer's allowance, its end token included
     questions_per_row: int = positive(4)  # that share one pass over their video's context in training
-    batch_tokens: int = 0  # the most positions in a step; 0 takes what suits the device
+    batch_tokens: int = 0  # the most positions in a pass; 0 takes what suits the device
+    accumulate: bool = False  # a step with more positions takes several passes, and not fewer questions
     feature_dropout: float = fraction(0.0)
     beams: int = positive(5)
-    top_p: float = positive(0.9)
+    top_p: float = positive(0.9, at_most=1)
 
     def __post_init__(self) -> None:
         if self.inputs != "auto":
@@ -54,6 +58,13 @@ class GeneratorConfig(LoopConfig):
                 choices = ", ".join(f"{letter} ({name})" for letter, name in INPUTS.items())
                 raise ReelError(f"unknown inputs {', '.join(sorted(unknown))}: give any of {choices}, with commas")
             object.__setattr__(self, "inputs", ",".join(letter for letter in INPUTS if letter in letters))
+
+    def unused(self) -> dict[str, str]:
+        has_rows = self.inputs == "auto" or any(letter in self.inputs for letter in FEATURE_INPUTS)
+        return {} if has_rows else {"feature_dropout": "without features among the inputs"}
+
+    def is_automatic(self, name: str) -> bool:
+        return (name, getattr(self, name)) in {("inputs", "auto"), ("batch_tokens", 0)}
 
 
 class GeneratorHead(Head):
@@ -71,7 +82,13 @@ class GeneratorHead(Head):
         self.embedder = InputEmbedder(self.backbone.config.n_embd, {kind: spec.dim for kind, spec in specs.items()})
 
     @classmethod
-    def plan(cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str]) -> tuple[Any, list[str]]:
+    def plan(
+        cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str], given: Collection[str] = ()
+    ) -> tuple[Any, list[str]]:
+        if config.blind and config.inputs not in ("auto", ""):
+            raise ReelError(
+                f"--blind reads only the question, and so not --inputs {config.inputs}: give one of the two"
+            )
         clips = dataset.clips.values()
         held = {
             "S": any(clip.subtitles for clip in clips),
@@ -90,16 +107,32 @@ class GeneratorHead(Head):
             if letter not in FEATURE_INPUTS and not held[letter]:
                 raise ReelError(f"--inputs {letter} needs {INPUTS[letter]}, and {dataset.name} has none")
         kinds = [kind for letter, kind in FEATURE_INPUTS.items() if letter in letters]
-        return replace(config, inputs=",".join(letters)), kinds
+        config = replace(config, inputs=",".join(letters))
+        if unread := [kind for kind in asked if kind not in kinds]:
+            choice = "--blind" if config.blind else f"--inputs {config.inputs}"
+            raise ReelError(f"{choice} reads no {unread[0]} features: leave them out of --features")
+        if "batch_size" in given and "accumulate" not in given:
+            config = replace(config, accumulate=True)
+        return config.capped("questions_per_row", config.batch_size, f"batch_size={config.batch_size}", given), kinds
 
     @classmethod
-    def create(cls, config: Any, questions: Sequence[Question], videos: Videos, device: torch.device) -> Self:
+    def create(
+        cls,
+        config: Any,
+        questions: Sequence[Question],
+        videos: Videos,
+        device: torch.device,
+        given: Collection[str] = (),
+    ) -> Self:
         language = load_pretrained(config.language_model, "gpt2")
-        config = replace(
-            config,
-            max_positions=min(config.max_positions, language[0].config.n_positions),
-            batch_tokens=config.batch_tokens or _tokens_that_fit(device),
-        )
+        positions = language[0].config.n_positions
+        config = config.capped("max_positions", positions, f"{config.language_model} has positions", given)
+        if config.answer_tokens >= config.max_positions:
+            raise ReelError(
+                f"answer_tokens={config.answer_tokens} leaves none of the {config.max_positions} positions for the "
+                f"question: give --set answer_tokens={max(config.max_positions // 4, 1)}"
+            )
+        config = replace(config, batch_tokens=config.batch_tokens or _training_positions(device))
         head = cls(config, language, videos.specs)
         for kind, standardise in head.embedder.standardise.items():
             standardise.fit(videos.sample(kind, questions))  # type: ignore[operator]
@@ -149,8 +182,9 @@ class GeneratorHead(Head):
             start=self.tokenizer.eos_token_id,
             batch_size=self.config.batch_size,
             batch_tokens=self.config.batch_tokens,
+            accumulate=self.config.accumulate,
             per_row=self.config.questions_per_row,
-            multiple=32 if self.device.type == "cuda" else 1,
+            few_shapes=self.device.type == "cuda",
         )
 
     def examples(self, questions: Sequence[Question], videos: Videos) -> StoryBatches:
@@ -210,8 +244,8 @@ class GeneratorHead(Head):
             raise ReelError(f"unknown decoding {decoding!r}: use {', '.join(DECODINGS)}")
         prompts = self._prompts(questions, videos)
         batches, seeds = self._batches(prompts, videos), question_seeds([q.text for q in questions], self.config.seed)
-        tokens = 4 * _tokens_that_fit(self.device)  # no activations are kept for a backward pass
         lengths = [max(row_length([prompt]), 64) for prompt in prompts]  # a short prompt still needs room for logits
+        tokens = _answering_positions(self.device, len(lengths) * max(lengths, default=0))
         found: dict[int, list[Candidate]] = {}
         with self.answering(), progress("answering", len(prompts), "questions") as advance:
             order = sorted(range(len(prompts)), key=lambda item: row_length([prompts[item]]))
@@ -225,6 +259,15 @@ class GeneratorHead(Head):
         return [Prediction(found[item], shortened=prompt.context.shortened) for item, prompt in enumerate(prompts)]
 
 
-def _tokens_that_fit(device: torch.device) -> int:
-    """Positions in one training step: each takes up to a megabyte on a GPU, and three on a CPU."""
-    return min(torch.cuda.mem_get_info(device)[1] // 2**21, 20_000) if device.type == "cuda" else 2048
+def _training_positions(device: torch.device) -> int:
+    if device.type != "cuda":
+        return CPU_POSITIONS
+    # In whole thousands, so that a little more or less free memory gives the same run.
+    return 1000 * how_many_fit(device, 1000 * POSITION_BYTES, GPU_POSITIONS // 1000)
+
+
+def _answering_positions(device: torch.device, needed: int) -> int:
+    """Four times as many as in training: no activations are kept for a backward pass."""
+    if device.type != "cuda":
+        return 4 * CPU_POSITIONS
+    return how_many_fit(device, POSITION_BYTES // 4, min(needed, 4 * GPU_POSITIONS))

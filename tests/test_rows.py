@@ -1,0 +1,98 @@
+"""Videos with other numbers of rows than 16."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from toy import FAST, write_questions
+
+from reelqa.cache import FeatureCache, FeatureSpec, Rows
+from reelqa.cache.exchange import import_features
+from reelqa.cache.keys import feature_key
+from reelqa.common.datasets import read_dataset
+from reelqa.common.errors import ReelError
+from reelqa.train import QuestionDataset, train
+from reelqa.train.diffusion.head import _per_frame
+from reelqa.train.prediction import run_corpus
+
+SPLITS = {"train": "abcd", "val": "e", "test": "f"}
+
+
+def make_features(root, counts):
+    root.mkdir(exist_ok=True)
+    for split, videos in SPLITS.items():
+        write_questions(root / f"{split}.csv", [(video, "what is it", video) for video in videos])
+    random = np.random.default_rng(0)
+    return {video: random.normal(size=(count, 8)) for video, count in zip("abcdef", counts, strict=True)}
+
+
+def import_rows(root, counts, kind="clip"):
+    np.savez(root.parent / f"{kind}.npz", **make_features(root, counts))
+    import_features(FeatureCache(), root.parent / f"{kind}.npz", "own", root, kind)
+
+
+def store_rows(root, counts, kind):
+    features = make_features(root, counts)
+    for video in features:
+        (root / f"{video}.mp4").write_text(video)
+    cache, dataset = FeatureCache(), read_dataset("own", root)
+    spec = FeatureSpec(kind=kind, dim=8, settings={})
+    with cache.recording(dataset) as manifest, cache.feature_set(spec).writer(manifest.flush) as writer:
+        for video, values in features.items():
+            steps = np.arange(len(values))
+            writer.add(feature_key(spec, manifest.identify(dataset.clips[video]), ()), Rows(values, steps, steps))
+
+
+@pytest.fixture
+def go(roberta, tmp_path):
+    def go(settings=(), **options):
+        small = FAST | {"language_model": roberta, "epochs": 1} | dict(settings)
+        return train(out=tmp_path / "run", settings=small, device="cpu", **options)
+
+    return go
+
+
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_every_row_of_each_kind_is_read(go, tmp_path, recipe):
+    import_rows(tmp_path / "data", [32] * 6)
+    import_rows(tmp_path / "data", [3, 40, 17, 39, 40, 41], "i3d")
+    run = go(recipe=recipe, features=["clip", "i3d"])
+    head, corpus = run.load("cpu"), run_corpus(run, FeatureCache())
+    questions = corpus.usable("train")
+    batch = head.examples(questions, corpus.videos).batch(range(4))
+    for kind in "clip", "i3d":
+        for question, read in zip(questions, batch[kind].numpy(), strict=True):
+            assert np.array_equal(
+                np.unique(read, axis=0), np.unique(corpus.videos.values(kind, [question.video]), axis=0)
+            )
+    unseen = corpus.usable("val") + corpus.usable("test")
+    assert [prediction.shortened for prediction in head.predict(unseen, corpus.videos)] == [False, True]
+    attention = head.explain(questions[0], corpus.videos).attention
+    assert len(attention) == 16 and sum(attention) == pytest.approx(1)
+
+
+def test_attention_on_rows_goes_to_the_frames_that_they_overlap():
+    assert _per_frame(torch.ones(24)) == pytest.approx([1 / 16] * 16)
+    assert _per_frame(torch.eye(32)[31]) == [0] * 15 + [1]
+    assert _per_frame(torch.eye(24)[1]) == [0.5, 0.5] + [0] * 14
+
+
+def test_imported_rows_past_the_limit_are_refused_until_the_user_thins_them(go, tmp_path):
+    import_rows(tmp_path / "data", [257] * 6)
+    with pytest.raises(ReelError, match="257 rows.*--set clip_rows=256"):
+        go()
+    assert go({"clip_rows": 256, "width": 16}).settings["clip_rows"] == 256
+
+
+def test_extracted_rows_of_a_long_video_are_spread_to_the_limit(go, tmp_path, capsys):
+    store_rows(tmp_path / "data", [9, 300, 9, 9, 9, 9], "i3d")
+    assert go({"width": 16}).settings["i3d_rows"] == 256
+    assert "up to 300 rows" in capsys.readouterr().err
+
+
+def test_a_clip_without_boxes_gets_rows_and_a_mask(tmp_path):
+    store_rows(tmp_path / "data", [2, 0, 7, 4, 1, 1], "boxes")
+    [batch] = DataLoader(QuestionDataset(features="boxes", rows=4), batch_size=4)
+    assert batch["features"].shape == (4, 4, 8)
+    assert batch["mask"].tolist() == [[True] * 4, [False] * 4, [True] * 4, [True] * 4]
+    assert torch.equal(batch["features"].any(-1), batch["mask"])
