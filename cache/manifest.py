@@ -13,6 +13,7 @@ from ..common.content import Contents
 from ..common.datasets import EmptyFolder, History, read_dataset
 from ..common.datasets.files import some
 from ..common.datasets.history import earlier_ids
+from ..common.datasets.side_files import SIDE_SUFFIXES
 from ..common.datasets.splits import splits_by_video
 from ..common.errors import ReelError
 from ..common.files import NewerFormat, file_digest, json_digest
@@ -25,7 +26,8 @@ from .log import Log
 from .parts import LostPart, PartWriter, is_hidden, list_parts, number_of, read_part
 from .spec import FeatureSpec
 
-NO_DESCRIPTION = {"root": "", "sources": {}, "clips": [], "questions": [], "former": [], "unnamed": [], "aliases": {}}
+ADDED_IN_FORMAT_2: dict[str, Any] = {"former": [], "unnamed": [], "aliases": {}, "faults": {}}
+NO_DESCRIPTION = {"root": "", "sources": {}, "clips": [], "questions": []} | ADDED_IN_FORMAT_2
 
 
 def folder_id(root: Path) -> str | None:
@@ -54,7 +56,7 @@ class Manifest:
         parts = self.parts("questions")
         for part in reversed(parts):
             try:
-                return NO_DESCRIPTION | read_part(part)
+                return ADDED_IN_FORMAT_2 | read_part(part)
             except LostPart as error:
                 raise ReelError(f"{error}. {self.remedy()}") from error
             except OSError as error:  # another user's, with a strict umask
@@ -180,6 +182,7 @@ class Manifest:
             questions=_questions(self.description["questions"]),
             sources=list(self.description["sources"]),
             aliases=self.description["aliases"],
+            faults=self.description["faults"],
         )
 
     def dataset(self) -> Dataset:
@@ -234,7 +237,12 @@ class Manifest:
                 f"{self.root} is not the folder that {self.ref} was extracted from, and its {changed[0]} differs. "
                 + self.remedy(self.root)
             )
-        return bool(changed) or (len(present) == len(sources) and self._has_new_entries())
+        return bool(changed) or (self._has_question_files() and self._has_new_entries())
+
+    def _has_question_files(self) -> bool:
+        """Without one of them, the folder would read as less than was recorded."""
+        tables = (name for name in self.description["sources"] if not name.lower().endswith(SIDE_SUFFIXES))
+        return all(os.path.isfile(self.root / name) for name in tables)
 
     def _has_new_entries(self) -> bool:
         """Whether files came or went beside the question files or the videos since they were recorded."""

@@ -41,6 +41,7 @@ class ManifestWriter:
             "former": self._former_clips(dataset),
             "unnamed": dataset.unnamed,
             "aliases": dataset.aliases,
+            "faults": dataset.faults,
             "questions": dataset.questions,
         }
         for part in manifest.parts():

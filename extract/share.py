@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 
 from ..cache import FeatureCache, FeatureSpec, ManifestWriter, feature_key
 from ..cache.spec import DECODING

@@ -23,6 +23,7 @@ from ..train import Run
 from ..train.corpus import Corpus
 from ..train.diffusion.denoiser import FRAMES
 from ..train.diffusion.head import DiffusionHead, Trace
+from ..train.generator.story import SIDE_INPUTS
 from ..train.head import Candidate
 from ..train.prediction import calibrated, run_corpus
 from ..train.videos import Videos
@@ -141,12 +142,19 @@ class Answerer:
             raise ReelError(
                 f"subtitles and metadata are for gpt2 runs, and {self.run.folder} has a {self.run.head} head"
             )
+        inputs, given = self.run.settings.get("inputs", ""), {"subtitles": subtitles, "people": metadata}
+        fields = [field for field, readers in SIDE_INPUTS.items() if set(readers) & set(inputs)]
+        if unread := [file for field, file in given.items() if file and field not in fields]:
+            raise ReelError(
+                f"{self.run.folder} was trained with --inputs {inputs or 'none'}, so it cannot use {unread[0]}"
+            )
         if not os.path.exists(video):
             if subtitles or metadata:
                 raise ReelError(f"{video}: no such file. A cached video brings its own subtitles and metadata.")
             return self._cached(str(video))
         path = Path(video).absolute()
-        clip = clip_beside(path) if self.run.head == "gpt2" else Clip(path.name, path.name)
+        beside = [field for field in fields if not given[field]]
+        clip = clip_beside(path, beside) if beside else Clip(path.name, path.name)
         if subtitles:
             clip = clip._replace(subtitles=read_subtitles(Path(subtitles)))
         if metadata:

@@ -273,3 +273,22 @@ def test_ask_takes_the_names_that_questions_do_but_no_other_folders_file(run):
     Path("week2").mkdir()
     with pytest.raises(ReelError, match="week2/v1.mp4: no such file"):
         answerer.ask("week2/v1.mp4", "what is it")
+
+
+def test_a_generator_neither_skips_a_faulty_side_file_nor_ignores_a_given_one(pets, gpt2):
+    make_set(pets, 6)
+    (pets / "v0.srt").write_text("1\n00:00:00,000 --> 00:00:01,000\nhello\n")
+    (pets / "v1.srt").write_text("<html>not found</html>")
+    assert extract("pets") == Summary(done=6)
+    settings = FAST | {"language_model": gpt2, "epochs": 1, "answer_tokens": 2}
+    with pytest.raises(ReelError, match="v1.srt: .* --inputs without S"):
+        train("gpt2", settings=settings)
+    run = train("gpt2", settings=settings | {"inputs": "C"})
+    with pytest.raises(ReelError, match="cannot use .*v0.srt"):
+        Answerer.load(run).ask(pets / "v1.mp4", "what?", subtitles=pets / "v0.srt")
+    with pytest.raises(ReelError, match="given for i3d features"):
+        Answerer.load(run, weights={"i3d": "elsewhere.pt"})
+    (pets / "v1.srt").unlink()
+    answerer = Answerer.load(train("gpt2", settings=settings | {"inputs": "S"}))
+    (pets / "v1.srt").write_text("<html>not found</html>")
+    assert not answerer.ask(pets / "v1.mp4", "what?", subtitles=pets / "v0.srt").lacking

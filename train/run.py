@@ -63,6 +63,8 @@ class Run:
 
     def with_weights(self, weights: Mapping[str, str]) -> "Run":
         """The same run, looking for some kinds' backbones under other names or paths."""
+        if unused := sorted(weights.keys() - self.specs.keys()):
+            raise ReelError(f"weights were given for {', '.join(unused)} features, which {self.folder} does not use")
         features = [replace(spec, origin=str(weights.get(spec.kind, spec.origin))) for spec in self.features]
         return replace(self, features=features)
 

@@ -46,6 +46,7 @@ class OwnSet(Reader):
         side_files = SideFiles(self.root, self.listing)
         clips = {id: side_files.add_to(clip) for id, clip in clips.items()}
         self.sources += side_files.sources()
+        self.faults = side_files.faults()
         self.notes += side_files.notes() + side_files.stray_notes()
         return clips
 

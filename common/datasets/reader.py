@@ -39,6 +39,7 @@ class Reader:
         self.listing = list_folder(root)
         self.contents = Contents(root, history.videos)
         self.sources: list[str] = []
+        self.faults: dict[str, str] = {}
         self.notes = list(self.listing.notes)
 
     def read(self) -> Dataset:
@@ -71,6 +72,7 @@ class Reader:
             sources=sorted(set(self.sources)),
             notes=self.notes + overlaps(questions, keys),
             aliases={alias: id for alias, id in self.aliases.items() if id in clips},
+            faults=self.faults,
             contents=contents,
             moved=moved,
             unnamed=sorted(self.found.keys() - clips.keys()),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -22,6 +23,7 @@ UNREAD_SUBTITLE_SUFFIXES = (".sub", ".sbv", ".smi", ".ttml", ".dfxp")
 PEOPLE_SUFFIXES = tuple(f".people{suffix}" for suffix in TABLE_SUFFIXES)
 SIDE_SUFFIXES = (*SUBTITLE_SUFFIXES, *PEOPLE_SUFFIXES)
 LANGUAGE = re.compile(r"(.*)\.([a-z]{2,3})(?:[-_][\w-]+)?", re.I | re.S)  # a.de, a.eng, a.pt-BR
+FIELDS = ("subtitles", "people")  # of a clip
 FAILURES_SHOWN = 10
 
 
@@ -63,10 +65,10 @@ class SideFiles:
         choice = Choice(language, SUBTITLE_SUFFIXES.index(suffix.lower()), path)
         self._choices.setdefault((name, "subtitles"), []).append(choice)
 
-    def add_to(self, clip: Clip) -> Clip:
+    def add_to(self, clip: Clip, fields: Collection[str] = FIELDS) -> Clip:
         if not self._choices:
             return clip
-        for field in ("subtitles", "people"):
+        for field in fields:
             if path := self._choose(normalize("NFC", clip.path), field):
                 try:
                     clip = self._with_file(clip, field, path)
@@ -92,6 +94,13 @@ class SideFiles:
     def sources(self) -> list[str]:
         """The files to watch for changes. A faulty one is among them, so that mending it is noticed."""
         return [path for path in self._chosen if path not in self.failures or os.access(self.root / path, os.R_OK)]
+
+    def faults(self) -> dict[str, str]:
+        """For each field of the clips that a faulty file left empty, the first such fault."""
+        return {
+            "subtitles" if path.lower().endswith(SUBTITLE_SUFFIXES) else "people": str(self.failures[path])
+            for path in sorted(self.failures, reverse=True)
+        }
 
     def notes(self) -> list[str]:
         """What was not read for the clips so far."""
@@ -127,7 +136,7 @@ def find_clips(root: Path) -> dict[str, Clip]:
     return clips
 
 
-def clip_beside(path: Path) -> Clip:
+def clip_beside(path: Path, fields: Collection[str] = FIELDS) -> Clip:
     """One video or frame folder, with its subtitles and people. The clip's path is below `path.parent`."""
     try:
         path.stat()
@@ -135,7 +144,7 @@ def clip_beside(path: Path) -> Clip:
     except OSError as error:
         raise ReelError(f"{path}: {error.strerror}") from None
     side_files = SideFiles(path.parent, {"": names, f"{path.name}/": []})  # a video, whatever its name ends in
-    clip = side_files.add_to(Clip(normalize("NFC", without_extension(path.name)), path.name))
+    clip = side_files.add_to(Clip(normalize("NFC", without_extension(path.name)), path.name), fields)
     if side_files.failures:
         raise next(iter(side_files.failures.values()))
     for text in side_files.notes():

@@ -26,7 +26,7 @@ from ..videos import Videos
 from .batches import IGNORED, Prompt, StoryBatches, row_length
 from .decoding import DECODINGS, search
 from .network import InputEmbedder, log_probabilities, run_gpt2, visibility
-from .story import FEATURE_INPUTS, Context, Segment, build_context, story_texts
+from .story import FEATURE_INPUTS, SIDE_INPUTS, Context, Segment, build_context, story_texts
 
 INPUTS = {"S": "subtitles", "M": "visual metadata", "V": "I3D features", "B": "box features", "C": "CLIP features"}
 QUESTION_STEP = 32  # a question's room is a multiple of this, so that most questions get the very same context
@@ -97,6 +97,11 @@ class GeneratorHead(Head):
         letters = [
             letter for letter in INPUTS if (held[letter] if config.inputs == "auto" else letter in config.inputs)
         ]
+        for field, readers in SIDE_INPUTS.items():
+            is_wanted = config.inputs == "auto" or set(readers) & set(config.inputs)
+            if field in dataset.faults and is_wanted and not config.blind:
+                remedy = f"Mend or remove that file, or give --inputs without {' and '.join(readers)}."
+                raise ReelError(f"{dataset.faults[field]}. {remedy}")
         if config.blind:
             letters = []
         elif not letters:

@@ -27,6 +27,7 @@ class Segment(IntEnum):
 
 
 FEATURE_INPUTS = {"V": "i3d", "B": "boxes", "C": "clip"}
+SIDE_INPUTS = {"subtitles": "S", "people": "MB"}  # the inputs that read each of a clip's side files
 FEATURE_SEGMENTS = {"i3d": Segment.V, "boxes": Segment.BBF, "clip": Segment.CLIP}
 
 Item = tuple[int, int]  # one position: its segment, and a token id or the number of a row among the scene's rows
