@@ -1,11 +1,16 @@
 """What a user waits for: the command line, reading the cache, and asking."""
 
 import itertools
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
 
 import h5py
 import numpy as np
 from harness import CLI, Row, Setup, run_command, seconds
 from made_up import make_cache, roberta_base
+
+from reelqa.cache import FeatureCache, feature_set
 
 MANY = 40_000
 
@@ -49,6 +54,30 @@ def reading(setup: Setup):
     )
 
 
+def shards(setup: Setup):
+    """The same videos in 2,000 shards, with 20 shards as the baseline."""
+    videos = setup.count or MANY
+
+    def measure(count: int) -> dict[tuple[str, str], float]:
+        with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
+            with patch.object(feature_set, "SHARD_BYTES", videos // count * 16 * 768 * 2):
+                writing = seconds(lambda: make_cache(Path(scratch), videos, {"train": 1}), repeats=1, warm_up=0)
+            cache = FeatureCache(scratch)
+            opening = seconds(lambda: dict(cache.features()))
+            features = cache.features()
+            order = np.random.default_rng(0).permutation(list(features)).tolist()
+            reading = seconds(lambda: [features[video] for video in order])
+        return {
+            ("writing", "s"): writing,
+            ("opening and testing every checksum", "s"): opening,
+            ("reading a video", "us"): 1e6 * reading / videos,
+        }
+
+    few, many = measure(20), measure(2000)
+    for (name, unit), value in many.items():
+        yield Row(name=f"{name}, 2,000 shards", unit=unit, ours=value, baseline=few[name, unit], baseline_name="20")
+
+
 def asking(setup: Setup):
     from gradio_client import Client, handle_file
     from materials import TINY_VIT, random_clip
@@ -81,4 +110,4 @@ def asking(setup: Setup):
     yield Row(name="`ask`, from start to exit", unit="s", ours=took, note=f"{note}, tiny CLIP")
 
 
-BENCHMARKS = {"commands": commands, "reading": reading, "asking": asking}
+BENCHMARKS = {"commands": commands, "reading": reading, "shards": shards, "asking": asking}

@@ -44,7 +44,7 @@ def make_cache(folder: Path, videos: int, questions: dict[str, int], story_lines
     dataset = Dataset(name="tgif", root=folder / "data", clips=clips, questions=asked, sources=[])
     features = cache.feature_set(FeatureSpec(kind="clip", dim=768, settings={"random": True}))
     pool, steps = random.normal(size=(4096, 768)).astype(np.float16), np.arange(16)
-    with cache.recording(dataset) as manifest, features.writer() as writer:
+    with cache.recording(dataset) as manifest, features.writer(manifest.flush) as writer:
         for number, clip in enumerate(clips.values()):
             manifest.note(clip, Seen(json_digest(clip.id), clip.path, 0, 0))
             writer.add(json_digest(clip.id), Rows(pool[number % 4080 :][:16], steps, steps))

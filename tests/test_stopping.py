@@ -1,5 +1,6 @@
 """Runs that are stopped and resumed, alone or as ranks, and jobs that want one folder."""
 
+import errno
 import json
 import multiprocessing
 import os
@@ -170,6 +171,19 @@ def test_a_second_job_for_one_folder_is_refused(paper, tmp_path, monkeypatch, mo
 
     calls = on_call(monkeypatch, getattr(DiffusionHead, moment), 1, second_job)
     assert train(out=tmp_path / "run", **options).history and calls
+
+
+def test_a_disk_without_locks_trains_and_still_refuses_a_second_job(paper, tmp_path, monkeypatch):
+    def unsupported(*arguments):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    def second_job():
+        with pytest.raises(ReelError, match="another job is training.*`rm "):
+            train(out=tmp_path / "run", resume=True, **paper)
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    calls = on_call(monkeypatch, FORWARD, 1, second_job)
+    assert train(out=tmp_path / "run", **paper).history and calls
 
 
 @pytest.mark.parametrize("owner, name", [(TrainingSet, "save"), (DiffusionHead, "examples")])

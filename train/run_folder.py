@@ -3,9 +3,11 @@
 import fcntl
 import itertools
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from ..common.errors import ReelError
 from ..common.files import TEMPORARY
@@ -34,7 +36,7 @@ def claimed(out: Path | None, label: str) -> Iterator[Path]:
     try:
         folder = out or _next_free(label)
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / LOCK).open("a")
+        lock, is_first = _open_lock(folder / LOCK)
     except OSError as error:
         raise ReelError(f"cannot write the run's folder {out or 'under runs/'}: {error.strerror}") from error
     with lock:
@@ -42,8 +44,10 @@ def claimed(out: Path | None, label: str) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise taken(folder) from None
-        except OSError as error:
-            raise ReelError(f"cannot lock {folder}: {error.strerror}. Choose an --out on another disk.") from error
+        except OSError as error:  # some cluster file systems have no locks, and there the file itself must do
+            if not is_first:
+                remove = shlex.join(["rm", str(folder / LOCK)])
+                raise ReelError(f"{taken(folder)}. If that job was killed, run `{remove}` first.") from error
         if not os.fstat(lock.fileno()).st_nlink:  # its last holder removed it after this job had opened it
             raise taken(folder)
         try:
@@ -51,6 +55,14 @@ def claimed(out: Path | None, label: str) -> Iterator[Path]:
         finally:
             with suppress(OSError):
                 _release(folder, is_new)
+
+
+def _open_lock(path: Path) -> tuple[IO[str], bool]:
+    """The file, and whether this job made it."""
+    try:
+        return path.open("x"), True
+    except FileExistsError:
+        return path.open("a"), False
 
 
 def _next_free(label: str) -> Path:
