@@ -92,7 +92,8 @@ def import_features(
         if clip_model:
             spec = _made_by(spec, clip_model, source)
         features = cache.feature_set(spec)
-        with cache.recording(found), features.writer() as writer:
+        with cache.recording(found) as recorded, features.writer() as writer:
+            recorded.note_import(spec.id)
             features.mend()
             for video, array in arrays.items():
                 if imported_key(video) not in features:

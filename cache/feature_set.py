@@ -107,16 +107,16 @@ class FeatureSet:
         place = self.locate(key)
         return place[0].decoding if place else 0
 
-    def lost_shards(self) -> dict[Path, list[str]]:
-        """The shards that are gone or cannot be opened for damage, with the keys that they held."""
-        present = {*(shard.path for shard in self.shards), *self.unreadable}
-        lost = {}
+    def receipts(self) -> dict[Path, list[str]]:
+        """The keys that each shard was written with, whatever has become of it. Not of those that may not be read."""
+        known = {*(shard.path for shard in self.shards), *self.damaged}
+        receipts = {}
         for receipt in self._files(RECEIPT):
             shard = receipt.with_suffix(".h5")
-            if shard in self.damaged or not (shard in present or shard.exists()):
+            if shard in known or not os.path.exists(shard):
                 with suppress(OSError):
-                    lost[shard] = split_keys(receipt.read_bytes())
-        return lost
+                    receipts[shard] = split_keys(receipt.read_bytes())
+        return receipts
 
     def write_spec(self) -> None:
         """Write spec.json where it is missing or damaged, or the weights were given by another name or path."""

@@ -6,14 +6,12 @@ from pathlib import Path
 
 from ..common.datasets.files import some
 from ..common.files import TEMPORARY
-from ..common.records import Clip
 from .advice import command
 from .feature_set import RECEIPT, SET_ASIDE, FeatureSet
 from .keys import feature_key
 from .lease import is_fresh, writer_running
 from .manifest import Manifest
 from .parts import copies_of
-from .shard import Shard
 from .store import FeatureCache
 
 Garbage = tuple[Path, str]  # a file, and why nothing needs it
@@ -23,30 +21,42 @@ def _needed_keys(manifest: Manifest, found: FeatureSet) -> set[str]:
     """Each video that the data set ever had keeps its latest rows, even if no question names it at present."""
     if found.spec.imported:
         return set(found.index) if found.spec.settings["imported"]["dataset"] == manifest.ref else set()
-    described = [*manifest.clips.values(), *manifest.former_clips.values()]
-    others = (Clip(video, "") for video in manifest.videos.keys() - {clip.id for clip in described})
-    needed = set()
-    for clip in (*described, *others):
-        if seen := manifest.videos.get(clip.id):
-            for content in (seen.key, *reversed(manifest.log.replaced.get(clip.id, ()))):
-                needed.add(key := feature_key(found.spec, content, clip.people))
-                if key in found:
-                    break
+    needed = set(manifest.log.kept)
+    for video, latest in manifest.videos.items():
+        people = manifest.known_clips[video].people if video in manifest.known_clips else ()
+        earlier = [seen for seen, _ in reversed(manifest.log.replaced.get(video, ()))]
+        for seen in (latest, *earlier):
+            needed.add(key := feature_key(found.spec, seen.key, people))
+            if key in found:
+                break
     return needed
 
 
 def _spare_shards(found: FeatureSet, manifests: list[Manifest]) -> Iterator[Garbage]:
     keys = set().union(*(_needed_keys(manifest, found) for manifest in manifests))
-    needed: set[Shard] = set()
-    for key in keys & found.index.keys():
-        intact = found.locate(key)
-        needed.update([intact[0]] if intact else (shard for shard, _ in found.index[key]))
-    for shard in found.shards:
-        if shard not in needed:
-            yield shard.path, "no data set needs its rows"
-    for shard_path, held in found.lost_shards().items():
-        if all(key in found for key in keys.intersection(held)):
-            yield shard_path.with_suffix(RECEIPT), "the record of a lost shard, whose rows nothing lacks"
+    needed = set()
+    lacking = set()
+    for key in keys:
+        if intact := found.locate(key):
+            needed.add(intact[0].path)
+        else:
+            lacking.add(key)
+            needed.update(shard.path for shard, _ in found.index.get(key, ()))
+    receipts = found.receipts()
+    needed.update(path for path, held in receipts.items() if lacking.intersection(held))  # `verify` tells from them
+    present = [shard.path for shard in found.shards]
+    yield from ((path, "no data set needs its rows") for path in present if path not in needed)
+    for path in sorted(receipts.keys() - {*present, *needed}):
+        yield path.with_suffix(RECEIPT), "the record of a lost shard, whose rows nothing lacks"
+
+
+def _is_doubtful(manifest: Manifest) -> bool:
+    """Whether it may need features that it cannot name."""
+    if manifest.fault or manifest.hidden_parts():
+        return True
+    if manifest.description["format"] == 1:  # without copies of its parts, it can lose the last one without a trace
+        return bool(manifest.unrecorded_videos())
+    return bool(manifest.forgotten_videos())
 
 
 def _spare_parts(manifest: Manifest) -> Iterator[Garbage]:
@@ -60,7 +70,7 @@ def _survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
     for found in sets:
         _ = found.shards  # listed before the manifests are read, which are written first
     manifests, closed = cache.open_manifests()
-    doubtful = [m.folder for m in manifests if m.fault or m.hidden_parts() or m.forgotten_videos()]
+    doubtful = [m.folder for m in manifests if _is_doubtful(m)]
     doubts = [str(folder) for folder in (*closed, *doubtful)]
     spare: list[Garbage] = []
     if not doubts:
@@ -79,10 +89,12 @@ def garbage(cache: FeatureCache) -> list[Garbage]:
 
 def collect(cache: FeatureCache, delete: bool = False) -> str:
     """List the garbage and, with `delete`, remove it. While a writer runs, nothing counts as garbage."""
+    parts_before = set(cache.path.glob("datasets/*/*/*.json"))
     spare, doubts = _survey(cache)
+    was_overtaken = parts_before != set(cache.path.glob("datasets/*/*/*.json"))  # by a whole, short extraction
     lines, size = [], 0
     for path, reason in spare:
-        if writer_running(cache.path):
+        if was_overtaken or writer_running(cache.path):
             lines.append("An extraction is running, or was killed in the last ten minutes: the rest is left alone.")
             break
         try:
@@ -92,8 +104,8 @@ def collect(cache: FeatureCache, delete: bool = False) -> str:
             lines.append(f"{path}: cannot be removed ({error.strerror})")
     if doubts:
         lines.append(
-            f"All features are kept, since {some(doubts)} cannot be read whole, and may need any of them. "
-            f"See `{command(cache.path, 'cache', 'verify')}`."
+            f"All features are kept, since {some(doubts)} may need any of them: its record lacks some videos, or "
+            f"cannot be read. See `{command(cache.path, 'cache', 'verify')}`, or extract that set again."
         )
     total = f"Removed {size / 1e6:,.1f} MB." if delete else f"--delete would remove {size / 1e6:,.1f} MB."
     return "\n".join([*lines, total])

@@ -9,8 +9,10 @@ from .spec import FeatureSpec
 
 def feature_key(spec: FeatureSpec, content: str, people: Sequence[Person] = ()) -> str:
     """The hash of the video's content. A box key also covers the boxes."""
-    if spec.kind != "boxes":
-        return content
+    return box_key(content, people) if spec.kind == "boxes" else content
+
+
+def box_key(content: str, people: Sequence[Person]) -> str:
     return json_digest([content, [(float(p.time), p.box and [float(x) for x in p.box]) for p in people]])
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from ..common.records import Seen
 
+Origins = dict[str, str | None]  # a video's id now -> its id at some earlier time; None for a place that was left since
+
 
 @dataclass
 class Log:
@@ -14,22 +16,42 @@ class Log:
 
     videos: dict[str, Seen] = field(default_factory=dict)  # by id
     splits: dict[str, str] = field(default_factory=dict)  # by id
-    moved: dict[str, str] = field(default_factory=dict)  # by id, the id before
+    successors: dict[str, str] = field(default_factory=dict)  # by an id that a video had, the one that it has now
     checked: dict[str, int] = field(default_factory=dict)  # by key, the latest decoder that gives what the first gave
-    replaced: dict[str, list[str]] = field(default_factory=dict)  # by id, the keys before, the oldest first
+    kept: set[str] = field(default_factory=set)  # keys of boxes that have since been changed or taken away
+    # By id, what the video was before it was replaced and the split that it then had, the oldest first:
+    replaced: dict[str, list[tuple[Seen, str | None]]] = field(default_factory=dict)
     without_receipts: set[str] = field(default_factory=set)  # ids last recorded in format 1
     skipped: dict[Path, Exception] = field(default_factory=dict)  # parts that could not be read
+    _origins: dict[str | None, Origins] = field(default_factory=lambda: {None: {}})  # by import; None for the start
 
     def add(self, part: Mapping[str, Any]) -> None:
         for video, fields in part.get("videos", {}).items():
             seen, before = Seen(*fields), self.videos.get(video)
             if before and before.key != seen.key:
-                self.replaced.setdefault(video, []).append(before.key)
+                self.replaced.setdefault(video, []).append((before, self.splits.get(video)))
             self.videos[video] = seen
         if part.get("format") == 1:
             self.without_receipts.update(part["videos"])
         else:
             self.without_receipts.difference_update(part.get("videos", ()))
         self.splits |= part.get("splits", {})
-        self.moved |= part.get("moved", {})
         self.checked |= part.get("checked", {})
+        self.kept.update(part.get("kept", ()))
+        self._add_moves(part.get("moved", {}))
+        for feature_set in part.get("imported", ()):
+            self._origins[feature_set] = {}
+
+    def _add_moves(self, moved: Mapping[str, str]) -> None:
+        moves = {old: new for new, old in moved.items() if self.successors.get(old) != new}  # ranks each log them
+        if not moves:
+            return
+        followed = {old: moves.get(new, new) for old, new in self.successors.items()} | moves
+        self.successors = {old: new for old, new in followed.items() if old != new}
+        for origins in self._origins.values():
+            arrived = {new: origins.get(old, old) for old, new in moves.items()}
+            origins.update(dict.fromkeys(moves) | arrived)
+
+    def id_at_import(self, video: str, feature_set: str) -> str | None:
+        """What a video was called when a feature set was imported. None where its id was then another video's."""
+        return self._origins.get(feature_set, self._origins[None]).get(video, video)

@@ -12,7 +12,6 @@ from urllib.parse import unquote
 from ..common.content import Contents
 from ..common.datasets import EmptyFolder, History, read_dataset
 from ..common.datasets.files import some
-from ..common.datasets.history import earlier_ids
 from ..common.datasets.side_files import SIDE_SUFFIXES
 from ..common.datasets.splits import splits_by_video
 from ..common.errors import ReelError
@@ -87,11 +86,15 @@ class Manifest:
         numbers = {number_of(part) for part in self.parts("videos")}
         if numbers and numbers == set(range(len(numbers))) and not self.log.skipped:
             return []
-        unknown = {video for video, clip in self.known_clips.items() if not self.contents.remembered(clip)}
+        return self.unrecorded_videos()
+
+    def unrecorded_videos(self) -> list[str]:
+        """The videos whose content, as it is now, the log does not have, and that have no imported features."""
+        unknown = {video: clip for video, clip in self.known_clips.items() if not self.contents.remembered(clip)}
+        imported = set()
         for found in open_feature_sets(self.cache)[0] if unknown else ():
-            keys = self.keys(found.spec, {video: self.known_clips[video] for video in unknown}, {})  # imported ones
-            unknown -= {video for video, own in keys.items() if found.index.keys() & own}
-        return sorted(unknown)
+            imported |= {video for video, key in self.keys(found.spec, unknown, {}).items() if key in found.index}
+        return sorted(unknown.keys() - imported)
 
     @cached_property
     def fault(self) -> str | None:
@@ -139,8 +142,9 @@ class Manifest:
         """Every video that the set has had, but for those that have moved."""
         if not self.fault:
             return self.former_clips | self.clips
-        left = set(self.log.moved.values())
-        return {video: Clip(video, seen.path) for video, seen in self.videos.items() if video not in left}
+        return {
+            video: Clip(video, seen.path) for video, seen in self.videos.items() if video not in self.log.successors
+        }
 
     @cached_property
     def splits(self) -> dict[str, str]:
@@ -153,10 +157,17 @@ class Manifest:
 
     def read_folder(self, root: Path, stand_ins: Mapping[str, Clip] | None = None) -> Dataset:
         """Read the data set's folder as it is now, in the light of what it held before."""
+        replaced = [
+            (seen, split_then or self.splits[video])
+            for video, versions in self.log.replaced.items()
+            for seen, split_then in versions
+            if video in self.splits
+        ]
         history = History(
             videos=self.videos,
             splits=self.splits,
-            moved=self.log.moved,
+            replaced=replaced,
+            successors=self.log.successors,
             unnamed=() if self.fault else self.description["unnamed"],
             elsewhere={} if self.splits else self._splits_elsewhere(),
         )
@@ -201,19 +212,33 @@ class Manifest:
         return replace(fresh, clips={id: clip for id, clip in self.clips.items() if id not in left} | fresh.clips)
 
     def _log_reading(self, dataset: Dataset) -> None:
-        """A model may be trained on these splits before any `extract` records them."""
-        if news := self.news_in(dataset):
+        """A model may be trained on these splits before any `extract` records them.
+
+        Moves count from the last `questions` part, so they are stored only along with the next one.
+        """
+        self._log_if_writable(self.news_in(dataset))
+        self.log.add({"moved": dataset.moved})
+        self.contents.seen |= dataset.contents
+
+    def _log_if_writable(self, news: dict[str, dict[str, Any]]) -> None:
+        if news:
             self.log.add(news)
-            self.contents.seen |= dataset.contents
             with suppress(ReelError):  # a cache that is only read serves all the same
                 PartWriter(self.folder, "videos").write(news)
+
+    def recognise(self, clips: Mapping[str, Clip]) -> dict[str, Seen]:
+        """What each clip is now, as far as that is a recorded video. One that was only touched is hashed just once."""
+        now = self.contents.recognise(clips.values())
+        rehashed = (video for video, seen in now.items() if seen != self.videos.get(video, seen))
+        if touched := {video: now[video] for video in rehashed if now[video].key == self.videos[video].key}:
+            self._log_if_writable({"videos": touched})
+        return now
 
     def news_in(self, dataset: Dataset) -> dict[str, dict[str, Any]]:
         """What a reading adds to the log, as a part. It includes the splits that stand only in `questions` parts."""
         found: dict[str, Mapping[str, Any]] = {
             "videos": dataset.contents,
             "splits": self.splits | splits_by_video(dataset.questions),
-            "moved": dataset.moved,
         }
         news = {}
         for name, values in found.items():
@@ -260,13 +285,13 @@ class Manifest:
     def contents(self) -> Contents:
         return Contents(self.root, self.videos)
 
-    def keys(self, spec: FeatureSpec, clips: Mapping[str, Clip], seen: Mapping[str, Seen]) -> dict[str, list[str]]:
-        """The keys under which each clip's rows may be in a feature set, the likeliest first."""
+    def keys(self, spec: FeatureSpec, clips: Mapping[str, Clip], seen: Mapping[str, Seen]) -> dict[str, str]:
+        """The key that each clip's rows have in a feature set, if it holds them."""
         if not spec.imported:
-            return {id: [feature_key(spec, seen[id].key, clip.people)] for id, clip in clips.items() if id in seen}
+            return {id: feature_key(spec, seen[id].key, clip.people) for id, clip in clips.items() if id in seen}
         if spec.settings["imported"]["dataset"] != self.ref:
             return {}
-        return {video: [imported_key(id) for id in earlier_ids(video, self.log.moved)] for video in clips}
+        return {video: imported_key(id) for video in clips if (id := self.log.id_at_import(video, spec.id))}
 
 
 def _clips(stored: list[Any]) -> dict[str, Clip]:

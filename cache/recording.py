@@ -1,12 +1,15 @@
 """Writing a manifest."""
 
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from ..common.content import Contents
 from ..common.files import digest, file_digest
 from ..common.records import Clip, Dataset, Seen
+from .keys import box_key
 from .manifest import Manifest
 from .parts import PartWriter, encode_part, mend_part
 from .spec import DECODING
@@ -20,7 +23,7 @@ class ManifestWriter:
         self._contents = Contents(dataset.root.resolve(), manifest.videos | dataset.contents)
         self._just_read = dataset.contents
         self._log = PartWriter(manifest.folder, "videos")
-        self._pending: dict[str, dict[str, Any]] = {"videos": {}, "checked": {}} | manifest.news_in(dataset)
+        self._pending: dict[str, dict[str, Any]] = defaultdict(dict, manifest.news_in(dataset))
         # A cache that may only be read can still tell that all is cached.
         self._only_reading = not os.access(manifest.folder, os.W_OK) and self._is_recorded(dataset)
         if not self._only_reading:
@@ -34,11 +37,13 @@ class ManifestWriter:
 
     def _describe(self, dataset: Dataset) -> None:
         manifest = self.manifest
+        # A file that named them may only have been moved away for a while.
+        former = manifest.known_clips.keys() - dataset.clips.keys() - set(dataset.moved.values())
         description = {
             "root": str(dataset.root.resolve()),
             "sources": {name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
             "clips": sorted(dataset.clips.values(), key=lambda clip: clip.id),
-            "former": self._former_clips(dataset),
+            "former": [manifest.known_clips[id] for id in sorted(former)],
             "unnamed": dataset.unnamed,
             "aliases": dataset.aliases,
             "faults": dataset.faults,
@@ -49,25 +54,22 @@ class ManifestWriter:
                 mend_part(part)
         parts = manifest.parts("questions")
         if manifest.fault or not parts or digest(encode_part(description)) not in parts[-1].name:
+            self._pending["moved"] |= dataset.moved
+            self._pending["kept"] |= dict.fromkeys(self._outdated_box_keys(dataset), True)
+            self.flush()  # first, since they cannot be told from the new description
             PartWriter(manifest.folder, "questions").write(description)
         if not manifest.parts("videos"):  # even with nothing to say, so that a manifest without one has lost it
             self._log.write({})
         self.flush()
 
-    def _former_clips(self, dataset: Dataset) -> list[Clip]:
-        """What the new description would forget. A file that named it may only have been moved away for a while."""
-
-        def has_boxes(clip: Clip) -> bool:
-            return any(person.box for person in clip.people)
-
-        manifest, moved_from = self.manifest, set(dataset.moved.values())
-        earlier = dict(manifest.known_clips)
-        if not manifest.fault:
-            earlier |= {id: clip for id, clip in manifest.former_clips.items() if not has_boxes(earlier[id])}
-        unnamed = earlier.keys() - dataset.clips.keys() - moved_from
-        with_boxes = (id for id, clip in earlier.items() if clip.people and has_boxes(clip))
-        lost_boxes = {id for id in with_boxes if id in dataset.clips and not has_boxes(dataset.clips[id])}
-        return [earlier[id] for id in sorted(unnamed | lost_boxes)]
+    def _outdated_box_keys(self, dataset: Dataset) -> Iterator[str]:
+        """The keys of the boxes that the new description no longer has."""
+        log = self.manifest.log
+        for id, clip in self.manifest.known_clips.items():
+            is_unchanged = id in dataset.clips and dataset.clips[id].people == clip.people
+            if not is_unchanged and id in log.videos and any(person.box for person in clip.people):
+                versions = [log.videos[id], *(seen for seen, _ in log.replaced.get(id, ()))]
+                yield from (box_key(seen.key, clip.people) for seen in versions)
 
     def path(self, clip: Clip) -> str:
         return self._contents.path(clip)
@@ -94,10 +96,17 @@ class ManifestWriter:
     def note_checked(self, content: str) -> None:
         self._pending["checked"][content] = DECODING
 
+    def note_import(self, feature_set: str) -> None:
+        """Its keys are the ids that the videos have now."""
+        self._pending["imported"][feature_set] = True
+        self.flush()
+
     def flush(self) -> None:
         # Copied first, since threads go on adding. Entries stay pending until they are on disk.
-        news = {name: dict(entries) for name, entries in self._pending.items() if entries}
-        if news and not self._only_reading:
+        news = {name: dict(entries) for name, entries in list(self._pending.items()) if entries}
+        recorded = self.manifest.videos
+        has_new_videos = any(recorded.get(video) != seen for video, seen in news.get("videos", {}).items())
+        if news and (has_new_videos or not self._only_reading):
             self._log.write(news)
         for name, entries in news.items():
             for key in entries:

@@ -2,6 +2,8 @@
 
 import io
 import json
+import weakref
+from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +21,10 @@ from .spec import DECODING, FORMAT
 HEADER_BYTES = 512
 HASH_CHARS = 32
 INDEX = ("keys", "offsets", "checksums")
+MAX_MAPPED = 30_000  # shards at a time; Linux allows a process 65,530 mappings
+MAPPED = ("_memory", "_rows")  # the attributes that hold one
+
+_mapped: "deque[weakref.ref[Shard]]" = deque()
 
 Layout = dict[str, Any]  # "format", "decoding", "size" of the file, and "arrays": name -> shape, dtype and offset
 
@@ -110,6 +116,10 @@ class Shard:
 
     @cached_property
     def _memory(self) -> np.ndarray:
+        _mapped.append(weakref.ref(self))
+        if len(_mapped) > MAX_MAPPED and (oldest := _mapped.popleft()()):
+            for name in MAPPED:
+                vars(oldest).pop(name, None)  # it is mapped again when it is next read
         return map_file(self.path)
 
     def _array(self, name: str) -> np.ndarray:
@@ -125,7 +135,7 @@ class Shard:
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker process maps the file for itself, so pickling copies no rows."""
-        return {name: value for name, value in vars(self).items() if name not in ("_memory", "_rows")}
+        return {name: value for name, value in vars(self).items() if name not in MAPPED}
 
     def _span(self, number: int) -> slice:
         return slice(self._offsets[number], self._offsets[number + 1])

@@ -25,12 +25,11 @@ from .spec import KINDS, FeatureSpec
 class Features(Mapping[str, np.ndarray]):
     """One data set's features of one kind: video id to a read-only fp16 array [rows, dim]."""
 
-    def __init__(self, features: FeatureSet, keys: Mapping[str, list[str]], remedy: str = "") -> None:
+    def __init__(self, features: FeatureSet, keys: Mapping[str, str], remedy: str = "") -> None:
         """`keys` are those of `Manifest.keys`, and `remedy` says how to make damaged rows anew."""
         self.spec = features.spec
         self._set, self._remedy = features, remedy
-        index = features.index
-        self.stored = {video: key for video, own in keys.items() for key in reversed(own) if key in index}  # untested
+        self.stored = {video: key for video, key in keys.items() if key in features.index}  # checksums untested
 
     def _locate(self, video: str) -> tuple[Shard, int]:
         if place := self._set.locate(self.stored[video]):
@@ -89,7 +88,7 @@ class FeatureCache:
         sets, faults = open_feature_sets(self.path)
         named = [found for found in sets if kind in (found.spec.kind, found.spec.id)]
         clips = manifest.clips if clips is None else clips
-        seen = manifest.contents.recognise(clips.values()) if named else {}
+        seen = manifest.recognise(clips) if named else {}
         fitting = []
         for found in named:
             remedy = how_to_get(self.path, manifest.name, manifest.root, [found.spec])

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ..common.datasets.files import some
 from .advice import how_to_get
@@ -70,15 +69,15 @@ def _verify_manifest(manifest: Manifest, verdict: Verdict) -> None:
 
 def _lost_rows(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
     """A line for each shard that is damaged or gone, where a data set needs what it held."""
-    lost: dict[Path, list[str]] = found.lost_shards()
-    for key, copies in found.index.items():
-        if key not in found:
-            lost.setdefault(copies[0][0].path, []).append(key)
+    written = {shard.path: shard.keys for shard in found.shards}
+    for path, keys in found.receipts().items():
+        written[path] = list(dict.fromkeys([*written.get(path, ()), *keys]))
+    lost = {path: lacking for path, keys in written.items() if (lacking := [key for key in keys if key not in found])}
     users = [(manifest, _videos_by_key(manifest, found)) for manifest in manifests] if lost else []
     for path in sorted(lost.keys() | found.damaged.keys()):
         effects = []
         for manifest, videos in users:
-            if names := [name for key in lost.get(path, ()) if key not in found for name in videos.get(key, ())]:
+            if names := [name for key in lost.get(path, ()) for name in videos.get(key, ())]:
                 remedy = how_to_get(manifest.cache, manifest.name, manifest.root, [found.spec])
                 effects.append(f" {len(names):,} videos of {manifest.name} lack their rows ({some(names)}). {remedy}")
         if path in found.damaged:
@@ -91,9 +90,8 @@ def _lost_rows(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
 
 def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]]:
     videos: dict[str, list[str]] = {}
-    for video, keys in manifest.keys(found.spec, manifest.clips, manifest.videos).items():
-        for key in keys:
-            videos.setdefault(key, []).append(video)
+    for video, key in manifest.keys(found.spec, manifest.clips, manifest.videos).items():
+        videos.setdefault(key, []).append(video)
     return videos
 
 
@@ -102,9 +100,9 @@ def _lost_without_receipt(manifest: Manifest, sets: list[FeatureSet]) -> Iterato
     clips = {video: manifest.clips[video] for video in manifest.log.without_receipts & manifest.clips.keys()}
     lacking, partial = set(clips), []
     for found in sets if clips else ():
-        had = {*found.index, *(key for keys in found.lost_shards().values() for key in keys)}
+        had = {*found.index, *(key for keys in found.receipts().values() for key in keys)}
         keys = manifest.keys(found.spec, clips, manifest.videos)
-        if stored := {video for video, own in keys.items() if had.intersection(own)}:
+        if stored := {video for video, key in keys.items() if key in had}:
             lacking -= stored
             partial.append(found.spec)
     if lacking:

@@ -41,9 +41,10 @@ def content_key(path: str) -> str:
 class Contents:
     """The content of the videos below a folder. It hashes a video only where its record no longer holds."""
 
-    def __init__(self, root: Path, recorded: Mapping[str, Seen]) -> None:
+    def __init__(self, root: Path, recorded: Mapping[str, Seen], replaced: Iterable[Seen] = ()) -> None:
         self._root = str(root)
         self.seen = dict(recorded)  # by video id
+        self._recorded_sizes = {seen.size for seen in (*recorded.values(), *replaced)}
 
     def path(self, clip: Clip) -> str:
         return os.path.join(self._root, clip.path)
@@ -85,12 +86,9 @@ class Contents:
                 recognised[clip.id] = seen
             elif now and now[0]:
                 unknown.append((clip, now[0]))
-        if not unknown:
-            return recognised
-        shared_sizes = {seen.size for seen in self.seen.values()}
-        if among_themselves:
-            shared_sizes |= {size for size, count in Counter(size for _, size in unknown).items() if count > 1}
-        return recognised | self._hash_all([clip for clip, size in unknown if size in shared_sizes])
+        sizes = Counter(size for _, size in unknown) if among_themselves else Counter()
+        alike = [clip for clip, size in unknown if size in self._recorded_sizes or sizes[size] > 1]
+        return recognised | self._hash_all(alike)
 
     def _hash_all(self, clips: list[Clip]) -> dict[str, Seen]:
         hashed: dict[str, Seen] = {}

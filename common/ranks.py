@@ -32,9 +32,10 @@ def current_rank() -> Rank:
 def _in_interactive_shell() -> bool:
     """Whether this was typed into the shell of `srun --pty bash`, which has the variables of the step's first task.
 
-    An srun started from that shell passes on the terminal's variables too, but its tasks are its own children.
+    An srun started from that shell passes on the terminal's variables too, but its tasks are its own children, or
+    are told where to meet. One that is neither does the other ranks' shares too, which costs only time.
     """
     env = os.environ
     is_the_task = env.get("SLURM_TASK_PID") == str(os.getpid())
-    has_terminal = "SLURM_PTY_PORT" in env or os.isatty(0)
+    has_terminal = os.isatty(0) or ("SLURM_PTY_PORT" in env and "MASTER_ADDR" not in env)
     return has_terminal and env["SLURM_PROCID"] == "0" and not is_the_task

@@ -12,8 +12,9 @@ from .integrity import check_file
 
 
 def decodes_differently(path: str) -> bool:
-    """Whether a video file or frame folder gave other frames, times or pixels in revision 1. False if unreadable.
+    """Whether a video file or frame folder gave other frames, times or pixels in revision 1.
 
+    False for what is no video. Raises OSError where the system will not give it, which may pass.
     It reads headers, and packets only where a file has several video streams or a clock that may jump.
     """
     import av
@@ -21,7 +22,7 @@ def decodes_differently(path: str) -> bool:
     try:
         check_file(path)
         return _folder_differs(Path(path)) if os.path.isdir(path) else _file_differs(Path(path))
-    except (ReelError, OSError, ValueError, IndexError, av.FFmpegError):  # IndexError: a stream appears on the way
+    except (ReelError, ValueError, IndexError, av.FFmpegError):  # IndexError: a stream appears on the way
         return False
 
 

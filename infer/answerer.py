@@ -172,14 +172,10 @@ class Answerer:
         except ReelError as error:
             raise ReelError(f"{unknown} ({error})") from error
         clips = corpus.dataset.clips
-        video = corpus.names.find(name, corpus.dataset.name) or name
+        video = corpus.find_video(name, corpus.dataset.name) or name
         blank = corpus.with_shots(Question("", "", video, ""))
         if not all(clip in clips for clip in blank.clip_ids):
             raise ReelError(unknown)
-        if video in clips and video != name:
-            place, folder = corpus.dataset.root / clips[video].path, os.path.dirname(name)
-            if os.path.isdir(folder) and os.path.realpath(folder) != os.path.realpath(place.parent):
-                raise ReelError(f"{name}: no such file or folder. For the cached video {place}, give its id, {video}.")
         if changed := [clip for clip in blank.clip_ids if corpus.has_changed(clip)]:
             file = corpus.dataset.root / clips[changed[0]].path
             raise ReelError(f"{file} has changed since it was extracted. Give that path. Or: {corpus.how_to_extract()}")

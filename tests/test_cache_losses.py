@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import sys
+from collections import deque
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -17,10 +18,11 @@ import pytest
 from text_videos import ask_about, features_of, follow_advice, make_set, reelqa, write_videos
 from toy import FAST, SPEC, make_toy
 
-from reelqa.cache import FeatureCache, Rows, feature_set, upkeep
+from reelqa.cache import FeatureCache, Rows, feature_set, garbage, upkeep
 from reelqa.cache.exchange import export_features
 from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
+from reelqa.common.files import digest
 from reelqa.extract import Summary, extract
 
 EXTRACT = "extract", "--dataset", "pets"
@@ -77,6 +79,54 @@ def test_a_question_file_moved_away_drops_no_features_and_an_empty_folder_no_que
         path.unlink()
     assert "no videos or question files" in reelqa(*EXTRACT, "--clip-model", "small", status=1)
     assert len(cache.manifest().dataset().questions) == 20
+
+
+def test_boxes_outlive_a_people_file_that_was_left_behind_or_edited(cache, pets):
+    for name in "v0", "v1":
+        (pets / f"{name}.people.csv").write_text("time,left,top,right,bottom\n0,1,2,30,40\n")
+    extract("pets", features=["boxes"])
+    before = shards(cache)
+    (pets / "clips").mkdir()
+    (pets / "v0.mp4").rename(pets / "clips/v0.mp4")
+    (pets / "v1.people.csv").write_text("time,left,top,right,bottom\n0,1,2,30,41\n")
+    extract("pets", clip_model="small")
+    upkeep.collect(cache, delete=True)
+    assert shards(cache) == before
+
+
+def test_gc_stops_where_an_extraction_has_overtaken_it(cache, monkeypatch):
+    shutil.rmtree(cache.path / "datasets/pets")
+    survey = garbage._survey
+    monkeypatch.setattr(garbage, "_survey", lambda cache: (survey(cache), extract("pets", clip_model="small"))[0])
+    upkeep.collect(cache, delete=True)
+    assert len(cache.features()) == 20
+
+
+def test_a_damaged_key_is_a_loss_too(cache):
+    shard = shards(cache)[3]
+    key = shard.with_suffix(".keys").read_bytes()
+    shard.write_bytes(shard.read_bytes().replace(key, bytes([key[0] ^ 1]) + key[1:]))
+    upkeep.collect(cache, delete=True)
+    assert "1 videos of pets lack their rows (v3)" in str(upkeep.verify(cache))
+
+
+def test_shards_past_the_limit_of_mappings_are_mapped_again(cache, pets, monkeypatch):
+    monkeypatch.setattr("reelqa.cache.shard._mapped", deque())
+    monkeypatch.setattr("reelqa.cache.shard.MAX_MAPPED", 3)
+    features = cache.features()
+    for video in [*features] * 2:
+        np.testing.assert_array_equal(features[video], features_of((pets / f"{video}.mp4").read_bytes()))
+    if sys.platform == "linux":
+        assert sum(str(cache.path) in mapping.path for mapping in psutil.Process().memory_maps()) <= 3
+
+
+def test_a_lost_record_of_format_1_costs_no_features(tmp_path):
+    cache = FeatureCache(shutil.copytree(Path(__file__).with_name("format-1") / "cache", tmp_path / "cache"))
+    [part] = cache.path.glob("datasets/*/*/*.videos.json")
+    part.unlink()
+    earlier = b'{"format":1,"videos":{}}'
+    part.with_name(f"00000000-{digest(earlier)}.videos.json").write_bytes(earlier)
+    assert "All features are kept" in upkeep.collect(cache, delete=True) and shards(cache)
 
 
 def test_boxes_outlive_a_people_file_that_was_moved_away(cache, pets):

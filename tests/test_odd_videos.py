@@ -276,7 +276,7 @@ def test_only_the_videos_concerned_decode_differently(tmp_path):
     (tmp_path / "page.mp4").write_text("<html>")
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile vp8.webm\n")
     os.mkfifo(tmp_path / "pipe.mp4")
-    unreadable = [tmp_path / name for name in ("page.mp4", "list.mp4", "pipe.mp4", "absent.mp4")]
+    unreadable = [tmp_path / name for name in ("page.mp4", "list.mp4", "pipe.mp4")]
     paths = concerned + ordinary + unreadable
     with ThreadPoolExecutor(4) as pool:
         verdicts = pool.map(decodes_differently, map(str, paths))

@@ -185,6 +185,7 @@ FIRST, SECOND = "00:00:01,000 --> 00:00:02,000\n", "00:00:02,000 --> 00:00:03,00
         (f"{FIRST}It was\n1984\n\n{SECOND}7\n", ["It was 1984", "7"]),
         (f"WEBVTT\n\n{FIRST}It was\n1984\n\n{SECOND}so\n".replace(",", "."), ["It was 1984", "so"]),
         (f"1\n{FIRST}one\n2\n{SECOND}two", ["one", "two"]),
+        (f"1\n{FIRST}Who?\nTom.\n\n2\n{SECOND}Tom.\nSure?", ["Who? Tom.", "Tom. Sure?"]),
         (f"1\n{FIRST}\n2\n{SECOND}two\n\nparts", ["two parts"]),
         (f"1\n{FIRST}one\nmore\n\n2\n{SECOND}two\n".replace("\n", "\r\r\n"), ["one more", "two"]),
         (f"1\n{FIRST}No!\n\n2\n{SECOND}No!\n", ["No!", "No!"]),

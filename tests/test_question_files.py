@@ -188,6 +188,12 @@ def test_other_files_do_not_stop_the_reading_and_a_likely_split_is_named(tmp_pat
     assert "my_val.csv: no column is named question" in dataset.notes[0]
 
 
+def test_a_table_for_another_task_does_not_stop_the_questions_beside_it(tmp_path):
+    files = {"questions.csv": HEAD + "a,q,x", "survey.csv": "video,question,option1,option2\na,q,x,y"}
+    dataset = read_dataset("mine", write(tmp_path, files))
+    assert dataset.sources == ["questions.csv"] and "survey.csv" in dataset.notes[0]
+
+
 def test_ids_are_made_unique(tmp_path):
     write(tmp_path, {"q.csv": "video,question,qid\na,q,0\nb,q,0"})
     assert [q.id for q in read_questions(tmp_path / "q.csv", {})] == ["a_0", "b_0"]

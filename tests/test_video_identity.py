@@ -148,6 +148,54 @@ def test_a_deleted_video_does_not_give_way_to_another_of_its_name(pets, arrives)
     np.testing.assert_array_equal(FeatureCache().features()["v0"], own)
 
 
+def test_a_new_file_that_may_be_a_deleted_video_or_another_is_not_guessed_at(pets):
+    names = make_set(pets, 5)
+    own = features_of((pets / "v0.mp4").read_bytes())
+    extract("pets")
+    (pets / "v0.mp4").unlink()
+    write_videos(pets, ["week2/v0.mp4"])
+    with pytest.raises(ReelError, match="line 2: 'v0.mp4' could be v0.mp4, which was extracted and is gone, or week2"):
+        extract("pets")
+    ask_about(pets / "questions.csv", ["./v0.mp4", *names[1:]])
+    assert extract("pets") == Summary(cached=5)
+    np.testing.assert_array_equal(FeatureCache().features()["v0"], own)
+
+
+def test_what_a_training_video_once_was_never_becomes_a_test_video(pets):
+    names = make_set(pets, 60)
+    extract("pets")
+    trained = [f"{video}.mp4" for video, split in splits().items() if split == "train"]
+    earlier = [(pets / name).read_bytes() for name in trained]
+    for name in trained:
+        (pets / name).write_text(f"a longer take of {name}" * 5)
+    extract("pets")
+    again = [f"w{number}.mp4" for number in range(len(earlier))]
+    for name, content in zip(again, earlier, strict=True):
+        (pets / name).write_bytes(content)
+    ask_about(pets / "questions.csv", names + again)
+    extract("pets")
+    assert {split for video, split in splits().items() if video.startswith("w")} == {"train"}
+
+
+def test_imported_rows_follow_their_video_and_never_stay_with_its_place(pets):
+    names = make_set(pets, 4)
+    np.savez("theirs.npz", **{name[:-4]: np.full((4, 8), number + 1) for number, name in enumerate(names)})
+    import_features(FeatureCache(), Path("theirs.npz"), "pets")
+    imported = FeatureCache().features().spec.id
+    move(names, pets, pets / "first")
+    splits()  # read, as by `train`, but not recorded
+    (pets / "first").rename(pets / "day1")
+    extract("pets")
+    write_videos(pets, ["v1.mp4"], "new")
+    ask_about(pets / "questions.csv", [*(f"day1/{name}" for name in names), "v1.mp4"])
+    extract("pets")
+    found = {video: rows[0, 0] for video, rows in FeatureCache().features("pets", imported).items()}
+    assert found == {f"day1/v{number}": number + 1 for number in range(4)}
+    np.savez("later.npz", v1=np.full((4, 8), 9))
+    later = import_features(FeatureCache(), Path("later.npz"), "pets").split()[4]
+    assert list(FeatureCache().features("pets", later)) == ["v1"]
+
+
 def test_videos_added_after_an_import_are_extracted_and_the_imported_rows_stay_theirs(pets):
     ask_about(pets / "questions.csv", names := [f"v{number}.mp4" for number in range(20)])
     np.savez("theirs.npz", **{name[:-4]: np.full((4, 8), number + 1) for number, name in enumerate(names)})
@@ -235,10 +283,12 @@ def test_a_replaced_video_counts_as_not_extracted(run, pets, small, content):
         assert answerer.ask(video, "what is it").answer and evaluate(run)["missing_features"] == 0
 
 
-def test_a_video_that_was_only_touched_or_deleted_keeps_its_features(run, pets):
+def test_a_video_that_was_only_touched_or_deleted_keeps_its_features(run, pets, monkeypatch):
     shutil.copy((pets / "v1.mp4").rename("v1.mp4"), pets)
     (pets / "v2.mp4").unlink()
     assert len(FeatureCache().features()) == 30 and evaluate(run, "train")["missing_features"] == 0
+    monkeypatch.setattr("reelqa.common.content.content_key", None)  # and is hashed only once
+    assert len(FeatureCache().features()) == 30
 
 
 @pytest.mark.parametrize("place", ["v1.mp4", "clips/v1.mp4"])
@@ -271,8 +321,14 @@ def test_ask_takes_the_names_that_questions_do_but_no_other_folders_file(run):
     answerer = Answerer.load(run)
     assert answerer.ask("V1.mp4", "what is it") == answerer.ask("v1", "what is it")
     Path("week2").mkdir()
-    with pytest.raises(ReelError, match="week2/v1.mp4: no such file"):
-        answerer.ask("week2/v1.mp4", "what is it")
+    for name in "week2/v1.mp4", "wek2/v1.mov", "/unmounted/v1.mp4":
+        with pytest.raises(ReelError, match=f"{name}: no such file"):
+            answerer.ask(name, "what is it")
+        Path("week2/asked.csv").write_text(f"video,question\n{name},what is it\n")
+        with pytest.raises(ReelError, match=f"line 2: {name}: no such file"):
+            predict(run, "week2/asked.csv")
+    Path("data/pets/v1.mp4").unlink()
+    assert answerer.ask("data/pets/v1.mp4", "what is it") == answerer.ask("v1", "what is it")
 
 
 def test_a_generator_neither_skips_a_faulty_side_file_nor_ignores_a_given_one(pets, gpt2):

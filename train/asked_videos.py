@@ -21,6 +21,8 @@ def cached_video_finder(corpus: Corpus, questions: Path, run: Path) -> Callable[
     """`find(name, where)` gives the cached video's id, and refuses a name that means another file."""
     folder = questions.parent
     listing = list_folder(folder, DEPTH)
+    # The set's own question files may name their videos by the paths of another machine.
+    is_own_file = any(questions.resolve() == (corpus.dataset.root / name).resolve() for name in corpus.dataset.sources)
     beside = VideoNames(list_clips(listing))
 
     def find(name: str, where: str) -> str | None:
@@ -28,6 +30,8 @@ def cached_video_finder(corpus: Corpus, questions: Path, run: Path) -> Callable[
         # A path may count from the file's folder or from the current one.
         written = [path for path in (folder / name, Path(name)) if os.path.isfile(path)]
         files = written[:1] or [folder / clip.path for clip in beside.candidates(name)]
+        if video and not (files or is_own_file):
+            return corpus.find_video(listing.direct_path(name), where)
         if video is None or not files or any(_is_cached_video(corpus, video, file) for file in files):
             return video
         cached = corpus.dataset.root / corpus.dataset.clips[video].path

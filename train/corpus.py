@@ -10,7 +10,7 @@ from ..cache.advice import how_to_get
 from ..cache.keys import imported_key
 from ..common.datasets import video_names
 from ..common.datasets.files import some
-from ..common.datasets.videos import VideoNames
+from ..common.datasets.videos import VideoNames, written_folder
 from ..common.errors import ReelError
 from ..common.files import is_readable, json_digest
 from ..common.records import Dataset, Question
@@ -53,11 +53,23 @@ class Corpus:
     def names(self) -> VideoNames:
         return video_names(self.dataset)
 
+    def find_video(self, name: str, where: str) -> str | None:
+        """The id of the cached video that a name from outside the set means. A path must lead to the set's own file."""
+        video = self.names.find(name, where)
+        if video is None or not (folder := written_folder(name)):
+            return video
+        place = self.dataset.root / self.dataset.clips[video].path
+        is_its_ending = f"/{written_folder(str(place))}".casefold().endswith(f"/{folder}".casefold())
+        if not (is_its_ending or os.path.realpath(folder) == os.path.realpath(place.parent)):
+            raise ReelError(f"{where}: {name}: no such file. If you mean the cached {place}, give its id, {video}.")
+        return video
+
     def has_changed(self, video: str) -> bool:
         """Whether a video's file is at hand, and is no longer the one that was extracted."""
-        clip, recorded = self.dataset.clips[video], self.manifest.videos.get(video)
-        now = self.manifest.contents.recognise([clip]).get(video)
-        return recorded is not None and (now is None or now.key != recorded.key)
+        if not (recorded := self.manifest.videos.get(video)):
+            return False
+        now = self.manifest.contents.recognise([self.dataset.clips[video]]).get(video)
+        return now is None or now.key != recorded.key
 
     def file_of(self, video: str) -> Path | None:
         """A video's file or frame folder, if it is at hand, readable and unchanged."""

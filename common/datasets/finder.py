@@ -1,13 +1,15 @@
 """Following a name to its video in a folder whose videos may have been moved or deleted since it was last read."""
 
-import posixpath
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from posixpath import dirname
 
 from ..content import Contents
 from ..errors import ReelError
 from ..records import Clip
-from .history import History, earlier_ids
-from .videos import Spellings, VideoNames
+from .history import History
+from .videos import Spellings, VideoNames, loose_stem, written_folder
 
 
 class VideoFinder:
@@ -25,56 +27,87 @@ class VideoFinder:
         contents: Contents,
         spellings: Spellings,
     ) -> None:
-        self._found = found
-        self.moved: dict[str, str] = {}  # new id -> old id
-        self._routes: dict[str, set[str]] = {}  # for a new file, the folders in the names that led to it
-        self._gone = {id: clip for id, clip in known.items() if id not in found}
+        self._found, self._known, self._history = found, known, history
+        self._contents, self._spellings = contents, spellings
         self._present = VideoNames(found, spellings)
-        self._follow_unchanged_videos(contents)
+        self.moved = self._unchanged_moves()  # new id -> old id
+        self.doubts: dict[str, ReelError] = {}  # new files that may be a video that is gone, or another one
+        left = set(self.moved.values())
+        self._gone = {id: clip for id, clip in known.items() if id not in found and id not in left}
+        self._were_there = {*known, *history.unnamed, *self.moved}
+        self._folder_moves = {(dirname(old), dirname(new)) for new, old in self.moved.items()}
+        self._routes: dict[str, set[str]] = {}  # for a new file, the folders in the names that led to it
 
-        were_there = {*known, *history.unnamed, *self.moved}
-        self._arrivals = VideoNames({id: clip for id, clip in found.items() if id not in were_there}, spellings)
-        self._before = VideoNames(self._gone | {id: found[id] for id in were_there if id in found}, spellings)
-        moves = {**history.moved, **self.moved}
-        self._successors = {old: id for id in moves if id in found or id in known for old in earlier_ids(id, moves)[1:]}
-        self._old_places = VideoNames({old: Clip(old, old) for old in self._successors}, spellings)
-
-    def _follow_unchanged_videos(self, contents: Contents) -> None:
+    def _unchanged_moves(self) -> dict[str, str]:
         """A video that is gone has moved if a file of its name elsewhere has its content."""
-        recorded = {id: contents.seen[id].key for id in self._gone if id in contents.seen}
-        namesakes = {id: self._present.namesakes(id) for id in recorded}
-        now = contents.recognise({clip.id: clip for clips in namesakes.values() for clip in clips}.values())
-        for old, key in recorded.items():
-            if new := next((clip.id for clip in namesakes[old] if clip.id in now and now[clip.id].key == key), None):
-                self.moved[new] = old
-                del self._gone[old]
+        recorded = self._contents.seen
+        gone = {id: recorded[id].key for id in self._known if id not in self._found and id in recorded}
+        stems = set(map(loose_stem, gone))
+        namesakes = [clip for clip in self._found.values() if loose_stem(clip.id) in stems] if gone else []
+        places = {(loose_stem(id), seen.key): id for id, seen in self._contents.recognise(namesakes).items()}
+        return {new: old for old, key in gone.items() if (new := places.get((loose_stem(old), key)))}
+
+    @cached_property
+    def _before(self) -> VideoNames:
+        """The videos that a name could mean at the last reading."""
+        stayed = {id: clip for id, clip in self._found.items() if id in self._were_there}
+        return VideoNames(self._gone | stayed, self._spellings)
+
+    @cached_property
+    def _arrivals(self) -> VideoNames:
+        return VideoNames({id: clip for id, clip in self._found.items() if id not in self._were_there}, self._spellings)
+
+    @cached_property
+    def _successors(self) -> dict[str, str]:
+        just_moved = {old: new for new, old in self.moved.items()}
+        earlier = {old: just_moved.get(new, new) for old, new in self._history.successors.items()}
+        return {old: new for old, new in (earlier | just_moved).items() if new in self._found or new in self._known}
+
+    @cached_property
+    def _old_places(self) -> VideoNames:
+        return VideoNames({old: Clip(old, old) for old in self._successors}, self._spellings)
 
     def find(self, name: str, where: str) -> str | None:
         meant = self._before.find(name, where) if self._gone else None
-        if meant in self._gone:
-            if arrival := self._arrivals.find(name, where):
-                self.moved[arrival] = meant
-            return self._reached(arrival, name) if arrival else meant
+        if meant is not None and meant in self._gone:
+            return self._gone_or_arrived(self._gone[meant], name, where)
         if present := self._present.find(name, where):
-            return self._reached(present, name)
+            if self._gone and present not in self._were_there:
+                self._routes.setdefault(present, set()).add(written_folder(name))
+            return present
         old = self._old_places.find(name, where)
         return self._successors[old] if old else None
 
-    def _reached(self, video: str, name: str) -> str:
-        if self._gone and video in self._arrivals.clips:
-            self._routes.setdefault(video, set()).add(posixpath.dirname(posixpath.normpath(name.replace("\\", "/"))))
-        return video
+    def _gone_or_arrived(self, gone: Clip, name: str, where: str) -> str:
+        """For a name that meant a video which is gone, and may fit a new file too."""
+        if _spells_out(name, gone.id) or not (arrival := self._arrivals.find(name, where)):
+            return gone.id
+        self._routes.setdefault(arrival, set()).add(written_folder(name))
+        old_folder, new_folder = dirname(gone.id), dirname(arrival)
+        is_content_unknown = gone.id not in self._contents.seen  # its features were imported
+        if is_content_unknown or old_folder == new_folder or (old_folder, new_folder) in self._folder_moves:
+            self.moved[arrival] = gone.id
+        elif not _spells_out(name, arrival):
+            self.doubts[arrival] = ReelError(
+                f"{where}: {name!r} could be {gone.path}, which was extracted and is gone, or "
+                f"{self._found[arrival].path}, which has other content. Write its whole path, with ./ in front."
+            )
+        return arrival
 
     def newcomers(self) -> list[str]:
-        """New files that were taken for a moved video, though other questions tell the two apart by their folders."""
-        return [video for video in self.moved if len(self._routes.get(video, ())) > 1]
+        """New files that were taken for a video that is gone, though other questions tell the two apart."""
+        return [video for video in (*self.moved, *self.doubts) if len(self._routes.get(video, ())) > 1]
 
     def every_video(self) -> list[str]:
         """The videos of a set without questions: those found, and those gone that have not turned up elsewhere."""
         for clip in self._gone.values():
-            try:
-                self.find(clip.path, "")
-            except ReelError:
-                continue  # several new files have its name, so it is none of them
+            with suppress(ReelError):  # several new files have its name, so it is none of them
+                self._gone_or_arrived(clip, clip.path.rpartition("/")[2], "")
         left = set(self.moved.values())
         return [*(id for id in self._gone if id not in left), *self._found]
+
+
+def _spells_out(name: str, video: str) -> bool:
+    """Whether a name gives a video's whole folder. For the top one, that takes ./ in front."""
+    folder, written = dirname(video), written_folder(name)
+    return f"/{written}".endswith(f"/{folder}") if folder else name.startswith("./") and not written

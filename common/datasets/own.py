@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 
 from ..errors import ReelError
@@ -71,6 +70,7 @@ class OwnSet(Reader):
         """The files that hold questions, by the split that their name or folder gives."""
         videos = {without_extension(clip.path) for clip in (*self.found.values(), *self.known.values())}
         files: dict[str | None, list[str]] = {}
+        unsupported: dict[str | None, list[str]] = {}
         refusals: list[tuple[bool, ReelError]] = []  # whether the name promises questions, and the cause
         for path in self.tables:
             base = path.rpartition(".")[0]
@@ -83,9 +83,10 @@ class OwnSet(Reader):
             by_folder = (SPLIT_WORDS.get(folder[:-1].rpartition("/")[2].lower()) for folder in folders)
             split = split_named(name) or next(filter(None, by_folder), None)
             try:
-                with suppress(Unsupported):  # it holds questions, and is refused if it is the one to be read
-                    read_rows(self.root / path, ASKED if split == "test" else ANSWERED)
+                read_rows(self.root / path, ASKED if split == "test" else ANSWERED)
                 files.setdefault(split, []).append(path)
+            except Unsupported:
+                unsupported.setdefault(split, []).append(path)
             except ReelError as error:
                 if split and (meant or not isinstance(error, NoSuchColumns)):
                     raise
@@ -95,6 +96,9 @@ class OwnSet(Reader):
                     self.notes.append(f"Not read, since it has no column of answers: {path}. `predict` can answer it.")
                 else:
                     refusals.append((meant, error))
+        for split, paths in unsupported.items():  # they hold questions, and are refused where they are the only ones
+            if files.setdefault(split, paths) is not paths:
+                self.notes.append(f"Not read, since its columns ask for another task: {some(paths)}.")
         if refusals and "train" not in files and None not in files:
             meant, cause = max(refusals, key=lambda refusal: refusal[0])
             if meant:

@@ -37,7 +37,7 @@ class Reader:
     def __init__(self, name: str, root: Path, known: Mapping[str, Clip], history: History) -> None:
         self.name, self.root, self.known, self.history = name, root, known, history
         self.listing = list_folder(root)
-        self.contents = Contents(root, history.videos)
+        self.contents = Contents(root, history.videos, [seen for seen, _ in history.replaced])
         self.sources: list[str] = []
         self.faults: dict[str, str] = {}
         self.notes = list(self.listing.notes)
@@ -47,6 +47,8 @@ class Reader:
         if newcomers := self.finder.newcomers():
             history = replace(self.history, unnamed=[*self.history.unnamed, *newcomers])
             return type(self)(self.name, self.root, self.known, history).read()
+        if self.finder.doubts:
+            raise next(iter(self.finder.doubts.values()))
         clips = {**self.known, **self.found}
         named = [id for question in questions for id in question.clip_ids] or self.finder.every_video()
         clips = self.annotate({id: clips[id] for id in named if id in clips})
@@ -82,17 +84,17 @@ class Reader:
         """The split that each video had at an earlier reading. Its content counts for more than its name."""
         history = self.history
         by_content: dict[str, set[str]] = {}
-        for video, seen in history.videos.items():
-            if video in history.splits:
-                by_content.setdefault(seen.key, set()).add(history.splits[video])
+        current = [(seen, history.splits[video]) for video, seen in history.videos.items() if video in history.splits]
+        for seen, split in (*current, *history.replaced):
+            by_content.setdefault(seen.key, set()).add(split)
         recorded = {}
         for video in {question.video for question in questions}:
             by_name = history.splits.get(video) or history.splits.get(self.finder.moved.get(video, ""))
             of_copies = by_content.get(keys.get(video, ""))
             if of_copies and by_name not in of_copies:
                 recorded[video] = min(of_copies, key=SPLITS.index)
-            elif split := by_name or self.split_elsewhere(video):
-                recorded[video] = split
+            elif own := by_name or self.split_elsewhere(video):
+                recorded[video] = own
         return recorded
 
     def split_elsewhere(self, video: str) -> str | None:

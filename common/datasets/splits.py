@@ -87,13 +87,15 @@ def _fraction(name: str) -> float:
 def _deal(ranked: list[tuple[float, list[str]]], wanted: tuple[str, ...], empty: set[str]) -> dict[str, str]:
     """Give each wanted split its share of the range, and train the rest. An `empty` split takes a neighbour's group."""
     splits = {video: "train" for _, group in ranked for video in group}
-    spare = len(ranked) - ("train" in empty)
+    available = max(len(ranked) - ("train" in empty), 0)
     start = 0
     for number, split in enumerate(wanted, 1):
-        end = sum(fraction < number * HELD_OUT for fraction, _ in ranked)
-        end = min(end, spare - len(empty.intersection(wanted[number:])))  # a later split needs its one too
-        end = min(max(end, start + (split in empty)), spare)
-        splits |= {video: split for _, group in ranked[start : max(end, 0)] for video in group}
+        by_hash = sum(fraction < number * HELD_OUT for fraction, _ in ranked)
+        needed_later = len(empty.intersection(wanted[number:]))
+        needed_here = int(split in empty)
+        end = min(by_hash, available - needed_later)
+        end = min(max(end, start + needed_here), available)
+        splits |= {video: split for _, group in ranked[start:end] for video in group}
         start = end
     return splits
 

@@ -3,7 +3,6 @@
 import html
 import re
 import warnings
-from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ CUE_TIMES = re.compile(rf"^[ \t]*({TIME})[ \t]*-+>[ \t]*({TIME})(?![\d:]).*", re
 LIKE_CUE_TIMES = re.compile(r"\d[ \t]*-->|-->[ \t]*\d")
 # After a blank line, or right above the next times. Any other number is something that was said.
 NEXT_CUE_NUMBER = re.compile(r"\n[ \t]*\n[ \t\ufeff]*\d+\s*\Z|\n[ \t]*\d+[ \t]*\n\Z")
+WORD_TIME = re.compile(rf"<{TIME}>")
 TAG = re.compile(r"<(?!v[\s.])[/\w][^<>]*>")  # any but a voice tag
 # A WebVTT voice tag, or up to three capitalised words and a colon at the start of a line.
 SPEAKER = re.compile(r"<v(?:\.[^\s>]*)?\s([^<>]*)>|^[- ]*((?:[^\W\d_a-z][\w.'-]*)(?: [^\W_a-z][\w.'-]*){0,2}):\s", re.M)
@@ -37,7 +37,7 @@ def read_subtitles(path: Path) -> tuple[Subtitle, ...]:
     is_substation = re.search(r"^\[(?:Script Info|Events)\]", text, re.M | re.I)
     cues = _substation_cues(text, path) if is_substation else _arrow_cues(text, path)
     subtitles = []
-    for cue, lines in _new_lines(cues):
+    for cue, lines in _spoken_lines(cues):
         parts = [cue.speaker, "", *SPEAKER.split("\n".join(lines))]
         for voice, name, words in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
             if words := tidy(html.unescape(words)):
@@ -83,19 +83,25 @@ def _milliseconds(time: str) -> int:
     return round(1000 * sum(float(part) * 60**place for place, part in enumerate(parts)))
 
 
-def _new_lines(cues: Iterable[Cue]) -> Iterator[tuple[Cue, list[str]]]:
-    """Each cue with its plain lines, less those that automatic captions roll over from the cue before."""
+def _spoken_lines(cues: list[Cue]) -> list[tuple[Cue, list[str]]]:
+    """Each cue with its plain lines. In automatic captions, less those that roll over from the cue before."""
     from pysubs2 import SSAEvent
 
-    previous, shown = Cue(0, 0, ""), list[str]()
-    for cue in cues:
-        plain = TAG.sub("", SSAEvent(text=cue.markup).plaintext)
-        lines = list(filter(None, map(tidy, plain.split("\n"))))
-        repeated = 0
-        if abs(cue.start - previous.end) <= MOMENT_MS and cue.speaker == previous.speaker:
-            # The very same cue again, for long enough to read, is something said twice.
-            said_twice = cue.markup == previous.markup and cue.end - cue.start > MOMENT_MS
-            counts = range(0 if said_twice else min(len(lines), len(shown)), 0, -1)
-            repeated = next((count for count in counts if lines[:count] == shown[-count:]), 0)
-        yield cue, lines[repeated:]
-        previous, shown = cue, lines
+    plain = (TAG.sub("", SSAEvent(text=cue.markup).plaintext) for cue in cues)
+    shown = [(cue, list(filter(None, map(tidy, text.split("\n"))))) for cue, text in zip(cues, plain, strict=True)]
+    repeats = [0, *(_rolled_over(*before, *now) for before, now in pairwise(shown))]
+    repeating = sum(map(bool, repeats))
+    has_word_times = any(WORD_TIME.search(cue.markup) for cue in cues)
+    if not (has_word_times or repeating >= max(len(cues) / 2, 2)):  # in dialogue, a line is now and then said again
+        return shown
+    return [(cue, lines[repeated:]) for (cue, lines), repeated in zip(shown, repeats, strict=False)]
+
+
+def _rolled_over(previous: Cue, previous_lines: list[str], cue: Cue, lines: list[str]) -> int:
+    """How many of a cue's first lines were the last of the cue right before it."""
+    if abs(cue.start - previous.end) > MOMENT_MS or cue.speaker != previous.speaker:
+        return 0
+    if cue.markup == previous.markup and cue.end - cue.start > MOMENT_MS:  # long enough to read, so said twice
+        return 0
+    counts = range(min(len(lines), len(previous_lines)), 0, -1)
+    return next((count for count in counts if lines[:count] == previous_lines[-count:]), 0)

@@ -60,12 +60,8 @@ class VideoNames:
     def _by_stem(self) -> dict[str, list[Clip]]:
         index: dict[str, list[Clip]] = {}
         for clip in self.clips.values():
-            index.setdefault(_loose_stem(clip.id), []).append(clip)
+            index.setdefault(loose_stem(clip.id), []).append(clip)
         return index
-
-    def namesakes(self, name: str) -> list[Clip]:
-        """The clips with this name's stem, in any folder."""
-        return self._by_stem.get(_loose_stem(name), [])
 
     def candidates(self, name: str) -> list[Clip]:
         """The clips that fit a name best. Several mean that it is ambiguous."""
@@ -86,7 +82,7 @@ class VideoNames:
             theirs = path(clip).casefold().split("/")[:-1]
             return all(a == b for a, b in zip(reversed(folders), reversed(theirs), strict=False))
 
-        found = list(filter(in_place, self.namesakes(name)))
+        found = list(filter(in_place, self._by_stem.get(loose_stem(name), [])))
         for closer in (
             lambda clip: path(clip) == name,
             lambda clip: f"/{path(clip)}".endswith(f"/{name}"),
@@ -103,5 +99,10 @@ class VideoNames:
         return found[0].id if found else None
 
 
-def _loose_stem(name: str) -> str:
+def loose_stem(name: str) -> str:
     return plain_number(stem(name)).casefold()
+
+
+def written_folder(name: str) -> str:
+    """The folders in a video's name, as in an id."""
+    return normalize("NFC", name).replace("\\", "/").removeprefix("./").rstrip("/").rpartition("/")[0]

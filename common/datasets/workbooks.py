@@ -89,7 +89,7 @@ def shown_text(cell: Any, place: str, grouped: bool) -> str:
 
 
 def _formatted(value: float, code: str, grouped: bool) -> str | None:
-    for_positive, *for_others = re.sub(r"_.", "", code).split(";")  # _) is a space as wide as a bracket
+    for_positive, *for_others = re.sub(r"[_*].", "", code).split(";")  # _) and "* " only add space
     form = NUMBER_FORMAT.fullmatch(for_positive)
     has_own_section = (value < 0 and len(for_others) > 0) or (value == 0 and len(for_others) > 1)
     if not form or has_own_section or not abs(value) < 10**EXCEL_DIGITS:
