@@ -246,9 +246,10 @@ def predict(**given: Any) -> None:
 @options(split_option, other_dataset, decoding_option, skip_option, cache_option, device_option)
 def compare(**given: Any) -> None:
     """Compare runs, with intervals and paired differences from the first."""
+    from reelqa.extract import sample_frames
     from reelqa.train import compare
 
-    click.echo(compare(**given))
+    click.echo(compare(frames=sample_frames, **given))
 
 
 @main.command()

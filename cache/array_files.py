@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 import h5py
 import numpy as np
 
-from ..common.errors import ReelError
+from ..common.errors import ReelError, first_line
 from ..common.files import replacing
 
 HDF5, TORCH = (".h5", ".hdf5"), (".pth", ".pt")
@@ -39,8 +39,7 @@ def open_arrays(source: Path) -> Iterator[dict[str, StoredArray]]:
     except ReelError:
         raise
     except Exception as error:  # each format's library has errors of its own for a damaged or unsafe file
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        raise ReelError(f"cannot read {source} as arrays by video id: {cause}") from error
+        raise ReelError(f"cannot read {source} as arrays by video id: {first_line(error)}") from error
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .errors import ReelError
+from .errors import ReelError, first_line
 from .files import file_sha256, read_json
 
 # These repositories' configurations ask for QuickGELU, which OpenAI's weights need and open_clip's bare names lack.
@@ -171,10 +171,6 @@ def unavailable(source: str, error: Exception) -> ReelError:
             "or download it on another machine and give its folder in place of the name."
         )
     return ReelError(f"cannot load the model {source}: {cause}\n{remedy}")
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def weights_hash(path: Path) -> str:

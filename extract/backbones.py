@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..cache import FeatureSpec
 from ..common.device import DTYPES, has_bf16, pick_device
-from ..common.errors import ReelError
+from ..common.errors import ReelError, first_line
 from .boxes import load_boxes
 from .clip import load_clip
 from .i3d import load_i3d
@@ -68,7 +68,7 @@ class Backbone:
         except ReelError:
             raise
         except Exception as error:  # torch, safetensors and pickle each have their own errors for a wrong file
-            cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            cause = f"{type(error).__name__}: {first_line(error)}"
             raise ReelError(f"{weights} does not hold the weights of the {spec.kind} backbone ({cause})") from error
 
     def on_device(self) -> Any:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from torch import Tensor
 
+from ..common.errors import first_line
 from ..common.progress import note
 
 FP8 = torch.float8_e4m3fn
@@ -38,13 +39,9 @@ def _kernels(device: torch.device) -> ModuleType | None:
 
         kernels.triton.runtime.driver.active.get_current_device()  # builds Triton's own C extension
     except Exception as error:  # Triton or the C compiler that it needs is missing, each with errors of its own
-        note(f"Triton cannot run here ({_cause(error)}); using PyTorch's slower kernels.")
+        note(f"Triton cannot run here ({first_line(error)}); using PyTorch's slower kernels.")
         return None
     return kernels
-
-
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
 
 
 def _fused(name: str, x: Tensor, *arguments: object) -> Tensor | None:
@@ -58,7 +55,7 @@ def _fused(name: str, x: Tensor, *arguments: object) -> Tensor | None:
         raise  # a smaller batch will fit
     except Exception as error:  # Triton compiles at each new shape's first call, and has written nothing if that fails
         _failed_kernels.add((name, x.device))
-        note(f"Triton's {name} kernel cannot run on {x.device} ({_cause(error)}); using PyTorch's slower one.")
+        note(f"Triton's {name} kernel cannot run on {x.device} ({first_line(error)}); using PyTorch's slower one.")
         return None
 
 

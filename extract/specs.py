@@ -11,9 +11,9 @@ import platformdirs
 from safetensors import SafetensorError, safe_open
 
 from ..cache import FeatureSpec
-from ..common.errors import ReelError
+from ..common.errors import ReelError, first_line
 from ..common.files import read_json, write_bytes
-from ..common.hub import ClipFiles, find_clip, first_line, local_folder, model_file, weights_hash
+from ..common.hub import ClipFiles, find_clip, local_folder, model_file, weights_hash
 from ..common.progress import note
 from ..common.records import FOLDER_FPS
 

@@ -151,10 +151,10 @@ def test_tables_say_what_the_runs_have_met_and_refuse_unlike_rows(features, robe
     monkeypatch.setattr("reelqa.train.ablations.PAPERS", {"diffans": ("diffusion", groups)})
     settings = {"language_model": roberta, "blocks": 1, "steps": 2}
     assert "optimistic" not in tables("diffans", out="out", only=["one"], settings=settings | {"epochs": 1})
-    with pytest.raises(ReelError, match="differ in epochs"):
+    with pytest.raises(ReelError, match="trained with epochs=1"):
         tables("diffans", out="out", only=["two"], settings=settings)
     write_questions("data/test.csv", [(video, COLOUR, "red") for video in ("train0", "val0", "test0")])
-    text = tables("diffans", out="out", only=["one"], settings=settings)
+    text = tables("diffans", out="out", only=["one"], settings=settings | {"epochs": 1})
     assert cells(text)["plain"]["videos seen in training"] == "1 of 3" and "1 of these 3 videos chose the epoch" in text
 
 
@@ -166,6 +166,23 @@ def test_a_run_of_format_1_does_not_claim_to_know_its_videos(stored):
     make_toy(Path("new").resolve(), None, "new", Run.open("default").features[0], sizes=(1, 1, 2))
     assert evaluate("default", dataset="new")["baselines"] == {}
     assert "baseline" not in Path("default/test-new/report.html").read_text()
+
+
+def test_tables_refuse_a_row_with_an_earlier_architecture(stored):
+    shutil.copytree("paper", "out/paper")
+    with pytest.raises(ReelError, match="intensity_scale=1.0.*batch_norm=False"):
+        tables("diffans", out="out", only=["design"])
+
+
+def test_runs_that_may_only_be_read_are_compared_by_their_stored_scores(stored, monkeypatch):
+    for run in "default", "paper":
+        evaluate(run)
+        Path(run, "test/report.html").unlink()
+        metrics = read(Path(run, "test/metrics.json"))
+        Path(run, "test/metrics.json").write_text(json.dumps(metrics | {"data_digest": None}))
+    monkeypatch.setattr("os.access", lambda path, mode: False)
+    assert "stored scores" in compare(["default", "paper"])
+    assert not Path("default/test/report.html").exists()
 
 
 def test_each_decoding_is_kept_and_named(stored):

@@ -38,7 +38,8 @@ from reelqa.extract.specs import boxes_spec, clip_spec, i3d_spec
 CLIPS = 12
 # No `__main__` guard, as in a user's first script.
 SCRIPT = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
 from reelqa.cache import feature_set
 from reelqa.extract import extract
 feature_set.PUBLISH_SECONDS = float(sys.argv[4])
@@ -112,6 +113,11 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def decoder_processes():
+    """multiprocessing's helper, which another test may have started, stays for good."""
+    return [child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())]
 
 
 def are_gone(processes):
@@ -238,7 +244,7 @@ def test_all_three_kinds_from_one_pass_and_the_same_from_an_extractor(tmp_path, 
         extractor.rows(root / "shot.people.csv")
     assert len(extractor.rows(root / "empty.mp4")["clip"].values) == 16
     extractor.close()
-    assert not psutil.Process().children()
+    assert not decoder_processes()
 
 
 def test_an_extractor_refuses_features_that_it_cannot_reproduce(tmp_path, clips, clip_model):
@@ -270,7 +276,7 @@ def test_an_extractor_refuses_features_that_it_cannot_reproduce(tmp_path, clips,
 def test_mistaken_options(clips, clip_model, options, message):
     with pytest.raises(ReelError, match=message):
         extract("own", clips, clip_model=clip_model, **options)
-    assert not psutil.Process().children()
+    assert not decoder_processes()
 
 
 def test_a_broken_hanging_or_crashing_video_costs_only_itself(videos, clip_model, faults):
@@ -283,7 +289,7 @@ def test_a_broken_hanging_or_crashing_video_costs_only_itself(videos, clip_model
     causes = ["no progress for 3 seconds", "crashed", "changed while", "not a video", "not a video"]
     assert all(part in cause for part, (_, cause) in zip(causes, sorted(summary.failed.items()), strict=True))
     assert "failed: 1-crash: the decoder crashed" in str(summary)
-    assert not psutil.Process().children()
+    assert not decoder_processes()
 
 
 def test_a_video_that_costs_an_nvdec_decoder_goes_to_the_cpu(clips, clip_model, tmp_path, monkeypatch):
@@ -311,7 +317,7 @@ def test_a_full_disk_or_read_only_cache_ends_with_a_message(clips, clip_model, m
     room, write = [4], Path.write_bytes
 
     def write_while_there_is_room(path, data):
-        if bytes(data[1:4]) == b"HDF":
+        if b"\x89HDF" in bytes(data[:1024]):
             if not room[0]:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             room[0] -= 1
@@ -321,7 +327,7 @@ def test_a_full_disk_or_read_only_cache_ends_with_a_message(clips, clip_model, m
     monkeypatch.setattr(feature_set, "PUBLISH_SECONDS", 0)
     with pytest.raises(ReelError, match="No space left"):
         extract("own", clips, clip_model=clip_model)
-    assert len(FeatureCache().features("own")) == 4 and not psutil.Process().children()
+    assert len(FeatureCache().features("own")) == 4 and not decoder_processes()
     monkeypatch.setattr(share.os, "access", lambda path, mode: False)
     with pytest.raises(ReelError, match="read-only"):
         extract("own", clips, clip_model=clip_model)

@@ -12,7 +12,7 @@ from reelqa.cache import FeatureSpec, Rows
 from reelqa.train import graphs
 from reelqa.train.diffusion.head import DiffusionHead
 from reelqa.train.generator.batches import Prompt, StoryBatches
-from reelqa.train.generator.head import _answering_positions, _training_positions
+from reelqa.train.generator.head import GeneratorHead, _answering_positions, _training_positions
 from reelqa.train.generator.story import Context, Segment
 from reelqa.train.videos import Videos
 
@@ -116,6 +116,20 @@ def test_a_step_that_does_not_fit_without_graphs_either_fails(cuda):
     cuda.fails = lambda moment: True
     with pytest.raises(torch.OutOfMemoryError):
         cuda.train(of_lengths([1]))
+    assert not cuda.abandon.called  # a second try would meet an optimiser that is half set up
+
+
+def test_a_step_of_several_passes_gets_the_graphs_memory_if_it_needs_it(cuda):
+    cuda.train(of_lengths([1, 1]))
+    step = Mock(side_effect=[torch.OutOfMemoryError("CUDA out of memory."), None])
+    cuda.run.run_plainly(step)
+    assert step.call_count == 2 and cuda.abandon.called and not cuda.run._captured
+
+
+def test_ranks_plan_their_steps_by_the_least_free_memory(gpt2, monkeypatch):
+    monkeypatch.setattr("reelqa.train.generator.head.gather", lambda own: [own, 300])
+    config = GeneratorHead.recipes["default"].updated({"language_model": gpt2})
+    assert GeneratorHead.create(config, [], Videos({}, {}, {}), torch.device("cpu")).config.batch_tokens == 300
 
 
 @pytest.mark.parametrize(

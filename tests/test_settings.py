@@ -123,6 +123,8 @@ def test_the_papers_values_for_a_data_set_yield_to_the_users(tmp_path, given, bl
 def test_more_epochs_for_a_finished_run_are_refused_with_a_command_that_works(go, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"batch_size": 48, "width": 16}
+    monkeypatch.setattr("reelqa.train.videos.Videos.count", lambda *arguments: 32)
+    options["clip_rows"] = 16  # the recipe's own value, which the command must give all the same
     run = go("classifier", options)
     with pytest.raises(ReelError, match="has finished") as refusal:
         go("classifier", options | {"epochs": 2}, resume=True)

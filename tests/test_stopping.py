@@ -12,12 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from tiny_language import make_gpt2
 from torch import distributed
 from toy import FAST, make_toy
 
 from reelqa.common.errors import ReelError
 from reelqa.train import Run, loop, train
 from reelqa.train.diffusion.head import DiffusionHead
+from reelqa.train.pretrained import load_pretrained, save_architecture
 from reelqa.train.step import Stepper
 from reelqa.train.training_set import TrainingSet
 
@@ -211,3 +213,10 @@ def test_an_unfinished_run_of_format_1_resumes_with_its_own_architecture(tmp_pat
     assert resumed.settings == stored.settings | {"epochs": 1}
     shapes = [{key: value.shape for key, value in weights(run.folder).items()} for run in (resumed, stored)]
     assert shapes[0] == shapes[1]
+
+
+def test_an_unfinished_run_of_format_1_never_goes_on_with_another_network(tmp_path):
+    shutil.copytree(STORED / "gpt2", tmp_path / "run")
+    relu = load_pretrained(str(make_gpt2(tmp_path / "relu", activation_function="relu")), "gpt2")
+    with pytest.raises(ReelError, match="train a new run"):
+        save_architecture(*relu, tmp_path / "run")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from .exam import Exam
 from .generator.story import FEATURE_INPUTS
 from .heads import HEADS
 from .prediction import run_corpus
-from .run import Run
+from .resuming import FREE
+from .run import RECORD, Run
 from .scoring.bootstrap import Interval
 from .scoring.scores import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
 from .seeds import INCIDENTAL, settings_without
@@ -63,6 +63,8 @@ def _for_row(
     """The options for one row, without the settings and features of the parts that the row leaves out."""
     left_out = base.updated(changes).unused().keys() - base.unused().keys()
     kept = {name: value for name, value in settings.items() if name not in left_out}
+    if "steps" in changes and "sampling_steps" in kept:
+        kept["sampling_steps"] = min(base.sampling_steps, changes["steps"])
     if "inputs" in changes:
         unread = {kind for letter, kind in FEATURE_INPUTS.items() if letter not in changes["inputs"]}
         features = [feature for feature in features if feature.partition("-")[0] not in unread]
@@ -89,19 +91,19 @@ def tables(
     folder = Path(out or Path("runs", f"{manifest.folder.parent.name}-{paper}-tables"))
     given = settings or {}
     base = HEADS[head].recipes["paper"].updated(given)
-    usual = asdict(HEADS[head].plan(base, manifest.dataset(), ["clip"], [], given)[0] if head == "diffusion" else base)
+    usual = HEADS[head].plan(base, manifest.dataset(), ["clip"], [], given)[0] if head == "diffusion" else base
+    titles = only or list(groups)
+    for title in titles:  # before any row is trained in vain
+        for changes in groups[title].values():
+            _require_as_asked(_place(folder, usual, changes), usual.updated(changes))
     sections = []
-    for title in only or groups:
+    for title in titles:
         runs, results = [], {}
-        varied = {setting for row in groups[title].values() for setting in [*row, *base.updated(row).unused()]}
         for name, changes in groups[title].items():
-            # Named by what differs, so that a row which several tables share is trained once.
-            differing = "-".join(f"{key}-{value}" for key, value in changes.items() if value != usual[key])
-            place = folder / re.sub(r"[^\w.-]", "", differing or "paper")
             options = {"recipe": "paper", "resume": True, **_for_row(base, changes, given, **training)}
-            run = train(head, manifest.ref, place, cache=cache, device=device, **options)
+            run = train(head, manifest.ref, _place(folder, usual, changes), cache=cache, device=device, **options)
             runs.append(run)
-            _require_alike(runs, varied)
+            _require_same_questions(runs[0], run)
             exam = Exam.of(run, run_corpus(run, store), split=None, decoding=None)
             results[name] = current_scores(exam, device=device, skip_missing=False, model_metrics=True)
         sections.append(_section(title, results))
@@ -110,14 +112,30 @@ def tables(
     return text
 
 
-def _require_alike(runs: Sequence[Run], varied: set[str]) -> None:
-    """A row that an earlier command left may have had other settings or questions."""
-    first, last = (settings_without(run, INCIDENTAL | varied) for run in (runs[0], runs[-1]))
-    first["training questions"], last["training questions"] = runs[0].questions_digest, runs[-1].questions_digest
-    if differing := [name for name in first if first[name] != last.get(name)]:
+def _place(folder: Path, usual: Any, changes: dict[str, Any]) -> Path:
+    """Named by what differs, so that a row which several tables share is trained once."""
+    differing = "-".join(f"{key}-{value}" for key, value in changes.items() if value != getattr(usual, key))
+    return folder / re.sub(r"[^\w.-]", "", differing or "paper")
+
+
+def _require_as_asked(place: Path, config: Any) -> None:
+    """A row that an earlier command or version left may have had other settings."""
+    if not (place / RECORD).exists():
+        return
+    run = Run.open(place, finished=False)
+    free = {*INCIDENTAL, *config.unused(), *(FREE if run.history is None else ())}
+    free |= set(config.adaptive) - {"halving_epochs"}  # which the data set's name alone decides
+    stored = settings_without(run, free)
+    if differing := [f"{name}={value}" for name, value in stored.items() if value != getattr(config, name)]:
         raise ReelError(
-            f"{runs[0].folder} and {runs[-1].folder} differ in {', '.join(differing)}, "
-            "which their table does not vary. Choose a new folder with --out."
+            f"{place} was trained with {', '.join(differing)}, unlike this command's rows. Choose a new --out."
+        )
+
+
+def _require_same_questions(first: Run, other: Run) -> None:
+    if first.questions_digest != other.questions_digest:
+        raise ReelError(
+            f"{first.folder} and {other.folder} had other training questions. Choose a new folder with --out."
         )
 
 

@@ -1,5 +1,6 @@
 """`compare`: runs side by side, with intervals, paired differences and the spread over seeds."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .evaluation import current_scores
 from .exam import GREEDY, Exam, folder_name, model_digest, read_metrics, read_results
 from .prediction import run_corpus
 from .run import Run
+from .scoring.report import FrameSampler
 from .scoring.scores import UNKNOWN_OVERLAP, remarks
 from .scoring.side_by_side import Result, side_by_side
 from .seeds import seed_groups
@@ -28,10 +30,11 @@ def compare(
     device: str = "auto",
     decoding: str | None = None,
     skip_missing: bool = False,
+    frames: FrameSampler | None = None,
 ) -> str:
     """A table of accuracies, and of each model's difference from the first. A model is the mean of its seeds.
 
-    Predictions that are missing or out of date are made. `decoding` is for the gpt2 runs among them.
+    Predictions that are missing or out of date are made, as by `evaluate`. `decoding` is for the gpt2 runs.
     """
     opened = _distinct([Run.open(run) for run in runs])
     if decoding and not any(run.head == "gpt2" for run in opened):
@@ -43,9 +46,12 @@ def compare(
     for run in opened:
         source = sources[run.folder]
         if isinstance(source, Exam):
-            source = _result(run, current_scores(source, device=device, skip_missing=skip_missing, model_metrics=False))
+            metrics = current_scores(
+                source, device=device, skip_missing=skip_missing, model_metrics=False, frames=frames
+            )
+            source = _result(run, metrics)
         else:
-            unchecked.append(f"{source.name}: These are its stored scores. The cache lacks the data to check them by.")
+            unchecked.append(f"{source.name}: These are its stored scores, which cannot be made anew here.")
         results[run.folder] = source
     groups = [[results[run.folder] for run in group] for group in seed_groups(opened, decoding)]
     notes = remarks({result.name: result.metrics for result in results.values()}) + sorted(unchecked)
@@ -88,13 +94,16 @@ class Request:
         return Exam.of(run, run_corpus(run, self.cache, dataset), self.split, self._decoding(run))
 
     def exam_or_stored(self, run: Run) -> Exam | Result:
-        """Runs that were copied from another machine can be compared without their cache."""
+        """Runs that were copied from another machine can be compared without their cache, and a colleague's too."""
         try:
-            return self.exam(run, self.dataset)
+            exam = self.exam(run, self.dataset)
         except ReelError:
             if self.dataset or not (stored := self._stored(run)):
                 raise
             return stored
+        if os.access(run.folder, os.W_OK) or self.dataset or exam.is_answered_by(exam.stored_metrics() or {}):
+            return exam
+        return self._stored(run) or exam
 
     def _decoding(self, run: Run) -> str | None:
         return self.decoding if run.head == "gpt2" else None

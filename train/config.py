@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from ..common.errors import ReelError
 
@@ -26,6 +26,8 @@ def fraction(default: float) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class LoopConfig:
     """Each head's configuration extends this, so that all of a run's settings are one flat list."""
+
+    adaptive: ClassVar[tuple[str, ...]] = ()  # the settings that follow the data or the model, unless they are given
 
     epochs: int = positive(10)
     seed: int = field(default=0, metadata={"at least": 0, "below": 2**63})

@@ -40,7 +40,9 @@ def evaluate(
     return score_exam(exam, device=device, skip_missing=skip_missing, model_metrics=model_metrics, frames=frames)
 
 
-def current_scores(exam: Exam, *, device: str, skip_missing: bool, model_metrics: bool) -> dict[str, Any]:
+def current_scores(
+    exam: Exam, *, device: str, skip_missing: bool, model_metrics: bool, frames: FrameSampler | None = None
+) -> dict[str, Any]:
     """The stored metrics where they are those of this model on this data, else new ones."""
     stored = exam.stored_metrics() or {}
     if exam.is_answered_by(stored):
@@ -52,6 +54,7 @@ def current_scores(exam: Exam, *, device: str, skip_missing: bool, model_metrics
         device=device,
         skip_missing=skip_missing or bool(stored.get("missing_features")),
         model_metrics=model_metrics or "bertscore" in stored or "bleurt" in stored,  # no figure is lost
+        frames=frames,
     )
 
 

@@ -16,6 +16,10 @@ def shape_of(batch: Batch) -> Hashable:
     return tuple(tensor.shape for tensor in batch.values())
 
 
+def _is_shortage(error: RuntimeError) -> bool:
+    return "out of memory" in str(error)  # CUDA's own, as when it builds a graph, is no OutOfMemoryError
+
+
 class Graphs:
     """Where memory runs short, the graphs are given up and steps run as usual."""
 
@@ -34,20 +38,32 @@ class Graphs:
             self._give_up()
         self._step(batch)
 
+    def run_plainly(self, step: Callable[[], None]) -> None:
+        """For a step that no graph can make. It may need the memory that the graphs hold."""
+        try:
+            return step()
+        except RuntimeError as error:
+            if not (_is_shortage(error) and self._captured):
+                raise
+        self._give_up()
+        step()
+
     def _attempt(self, batch: Batch) -> bool:
         """Whether the step was made. A shape's first batch runs as usual, which warms it up."""
         shape = shape_of(batch)
         self._seen[shape] += 1
+        capturing = self._deserves_graph(shape)
         try:
-            if self._deserves_graph(shape):
+            if capturing:
                 self._capture(shape, batch)
             if shape in self._captured:
                 self._replay(shape, batch)
             else:
                 with self._side_stream():
                     self._step(batch)
-        except RuntimeError as error:  # CUDA's own shortage, as when it builds a graph, is no OutOfMemoryError
-            if "out of memory" not in str(error):
+        except RuntimeError as error:
+            # With no graph to give up, a second try has no more memory, and may meet an optimiser that is half set up.
+            if not (_is_shortage(error) and (capturing or self._captured)):
                 raise
             return False
         return True
@@ -65,6 +81,9 @@ class Graphs:
 
     def _capture(self, shape: Hashable, batch: Batch) -> None:
         """This only records the step. Graphs share their memory, since a step leaves nothing of its own behind."""
+        if not self._captured:  # the pool cannot use the blocks that plain steps have left
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         with self._side_stream():
             graph.capture_begin(self._pool)

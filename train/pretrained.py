@@ -10,12 +10,14 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.initialization import no_init_weights
 
-from ..common.errors import ReelError
-from ..common.hub import first_line, model_file, tokenizer_folder
+from ..common.errors import ReelError, first_line
+from ..common.hub import model_file, tokenizer_folder
 
 FOLDER = "tokenizer"  # in a run; it also holds the language model's architecture
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 SPECIAL_TOKENS = {"roberta": ("cls", "sep", "mask", "pad"), "gpt2": ("eos",)}  # that each family's head uses
+# The variants of RoBERTa that normalise before each layer need one more norm after the last.
+FINAL_NORMS = {"roberta-prelayernorm": "LayerNorm", "xlm-roberta-xl": "encoder.LayerNorm"}
 
 transformers.logging.set_verbosity_error()  # else each load lists the pretraining layers that no head here uses
 transformers.logging.disable_progress_bar()
@@ -115,7 +117,22 @@ def _load_weights(name: str, auto_class: Any, config: Any) -> tuple[Any, list[st
     return model, sorted(report["unexpected_keys"])
 
 
+def _require_same_network(config: Any, run: Path) -> None:
+    """A run that format 1 began on a variant of its family trained a simplified network, which a new one is not."""
+    stored = _load_config(str((run / FOLDER).absolute()))
+    if hasattr(stored, "layers_only"):
+        return
+    if config.model_type == "gpt2":
+        is_same = stored.activation_function == config.activation_function
+    else:
+        is_same = not (getattr(config, "is_decoder", False) or config.model_type in FINAL_NORMS)
+    if not is_same:
+        raise ReelError(f"{run} began with this language model computed in another way: train a new run")
+
+
 def save_architecture(model: Any, tokenizer: Any, run: Path) -> None:
+    if (run / FOLDER / "config.json").exists() and (run / "run.json").exists():
+        _require_same_network(model.config, run)
     model.config.layers_only = getattr(model.config, "layers_only", False)
     try:
         model.config.save_pretrained(run / FOLDER)

@@ -61,7 +61,7 @@ def _command(run: Run, config: Any, cache: FeatureCache) -> str:
         words += ["--features", ",".join(spec.id for spec in run.features)]
     usual = HEADS[run.head].recipes[run.recipe]
     for name, value in asdict(config).items():
-        if value != getattr(usual, name) and name not in config.unused():
+        if (value != getattr(usual, name) or name in config.adaptive) and name not in config.unused():
             words += ["--set", f"{name}={value}"]
     if run.skip_missing:
         words.append("--skip-missing")

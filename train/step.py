@@ -50,14 +50,13 @@ class Stepper:
             group["lr"].fill_(rate * group["share"])
         for norm in self.norms.values():
             norm.step_items = step_items
-        *earlier, last = (self.head.upload(batch | {"scale": torch.tensor(scale)}) for batch in passes)
-        for batch in earlier:
-            with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else nullcontext():
-                self.loss += self._backward(batch)
-        if self.graphs and not earlier:  # a graph starts from no gradients
-            self.graphs(last)
+        batches = [self.head.upload(batch | {"scale": torch.tensor(scale)}) for batch in passes]
+        if not self.graphs:
+            self._step(*batches)
+        elif len(batches) == 1:
+            self.graphs(batches[0])
         else:
-            self._step(last)
+            self.graphs.run_plainly(lambda: self._step(*batches))
 
     def _backward(self, batch: Batch) -> Tensor:
         with self.head.mixed_precision():
@@ -65,8 +64,12 @@ class Stepper:
         self.scaler.scale(loss).backward()
         return loss.detach()
 
-    def _step(self, batch: Batch) -> None:
-        loss = self._backward(batch)
+    def _step(self, *passes: Batch) -> None:
+        losses = []
+        for batch in passes[:-1]:
+            with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else nullcontext():
+                losses.append(self._backward(batch))
+        losses.append(self._backward(passes[-1]))
         if limit := self.head.config.max_gradient_norm:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(list(self.weights.values()), limit, foreach=True)
@@ -74,7 +77,8 @@ class Stepper:
         self.scaler.update()
         self.optimizer.zero_grad()
         with torch.no_grad():
-            self.loss += loss
+            for loss in losses:
+                self.loss += loss
             if self.average:
                 latest = [self.learned[name] for name in self.average]
                 torch._foreach_lerp_(list(self.average.values()), latest, self.blend)

@@ -1,7 +1,7 @@
 """What both recipes of the diffusion head share: their settings, the condition, and the denoising blocks."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,6 +20,11 @@ DENOISER_SETTINGS = (
 @dataclass(frozen=True, kw_only=True)
 class DiffusionConfig(LoopConfig):
     """The defaults are the paper's and, where it is silent, those of its authors' code."""
+
+    adaptive: ClassVar = (
+        *("batch_size", "min_steps", "blocks", "halving_epochs", "sampling_steps", "max_tokens", "frozen_layers"),
+        *("clip_rows", "i3d_rows", "tied_answers", "similarity"),
+    )
 
     language_model: str = "FacebookAI/roberta-base"
     frozen_layers: int = 0  # of the language model, from the bottom

@@ -112,8 +112,8 @@ class DiffusionHead(Head):
         language = load_pretrained(config.language_model, "roberta")
         name, sizes = config.language_model, language[0].config
         positions = sizes.max_position_embeddings - sizes.pad_token_id - 1  # RoBERTa counts on from its padding's id
-        config = config.capped("max_tokens", positions, f"{name} has positions", given)
-        config = config.capped("frozen_layers", sizes.num_hidden_layers, f"{name} has layers", given)
+        config = config.capped("max_tokens", positions, f"the positions of {name}", given)
+        config = config.capped("frozen_layers", sizes.num_hidden_layers, f"the layers of {name}", given)
         head = cls(config, language, videos.specs, counts).to(device)
         if isinstance(head.network, Grounded):
             head.fit_statistics(head.network, questions, videos)

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..batching import cut
+from ..pretrained import FINAL_NORMS
 
 STORE_BYTES = 4 * 2**30
 DENSE = 0.8  # the share of words among a batch's positions above which it runs whole
 GROUP = 32  # questions, which come sorted by length
-# The variants that normalise before each layer need one more norm after the last.
-FINAL_NORMS = {"roberta-prelayernorm": "LayerNorm", "xlm-roberta-xl": "encoder.LayerNorm"}
 
 
 class Roberta(nn.Module):

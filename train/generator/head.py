@@ -21,6 +21,7 @@ from ..batching import cut
 from ..config import LoopConfig, fraction, positive
 from ..head import Batch, Candidate, Head, Prediction, how_many_fit
 from ..noise import question_seeds
+from ..parallel import gather
 from ..pretrained import load_architecture, load_pretrained, save_architecture, tokenize
 from ..videos import Videos
 from .batches import IGNORED, Prompt, StoryBatches, row_length
@@ -37,6 +38,8 @@ CPU_POSITIONS = 2048  # each takes up to three megabytes
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratorConfig(LoopConfig):
+    adaptive: ClassVar = ("inputs", "max_positions", "questions_per_row", "batch_tokens", "accumulate")
+
     epochs: int = positive(5)
     batch_size: int = positive(32)
     weight_decay: float = 1e-5
@@ -131,13 +134,14 @@ class GeneratorHead(Head):
     ) -> Self:
         language = load_pretrained(config.language_model, "gpt2")
         positions = language[0].config.n_positions
-        config = config.capped("max_positions", positions, f"{config.language_model} has positions", given)
+        config = config.capped("max_positions", positions, f"the positions of {config.language_model}", given)
         if config.answer_tokens >= config.max_positions:
             raise ReelError(
                 f"answer_tokens={config.answer_tokens} leaves none of the {config.max_positions} positions for the "
                 f"question: give --set answer_tokens={max(config.max_positions // 4, 1)}"
             )
-        config = replace(config, batch_tokens=config.batch_tokens or _training_positions(device))
+        # Ranks must plan the same steps, however much memory each has free.
+        config = replace(config, batch_tokens=config.batch_tokens or min(gather(_training_positions(device))))
         head = cls(config, language, videos.specs)
         for kind, standardise in head.embedder.standardise.items():
             standardise.fit(videos.sample(kind, questions))  # type: ignore[operator]
