@@ -46,5 +46,7 @@ def _options(spec: FeatureSpec) -> list[object]:
 def how_to_get(cache: Path, dataset: str, root: Path, specs: Sequence[FeatureSpec]) -> str:
     """A sentence on filling these feature sets for a data set."""
     if imported := next((spec for spec in specs if spec.imported), None):
-        return f"{imported} was imported, so `extract` cannot add to it: import a file that has these videos."
+        return (
+            f"{imported} was imported, so `extract` cannot add to it: import one file that has all of the set's videos."
+        )
     return f"Run `{extract_command(cache, dataset, root, specs)}`."

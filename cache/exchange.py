@@ -99,6 +99,8 @@ def import_features(
                 if imported_key(video) not in features:
                     values = _as_rows(array)
                     writer.add(imported_key(video), Rows(values, np.arange(len(values)), np.arange(len(values))))
+            writer.publish()
+            recorded.note_stored(spec, arrays)
     lines = [f"Imported {len(names):,} videos as {spec}."]
     if unused := len(stored) - len(names):
         lines.append(f"{unused:,} more are not in {dataset}.")

@@ -21,6 +21,7 @@ class Log:
     kept: set[str] = field(default_factory=set)  # keys of boxes that have since been changed or taken away
     # By id, what the video was before it was replaced and the split that it then had, the oldest first:
     replaced: dict[str, list[tuple[Seen, str | None]]] = field(default_factory=dict)
+    stored: dict[str, set[str]] = field(default_factory=dict)  # by feature set, the ids known to have had rows in it
     without_receipts: set[str] = field(default_factory=set)  # ids last recorded in format 1
     skipped: dict[Path, Exception] = field(default_factory=dict)  # parts that could not be read
     _origins: dict[str | None, Origins] = field(default_factory=lambda: {None: {}})  # by import; None for the start
@@ -30,11 +31,15 @@ class Log:
             seen, before = Seen(*fields), self.videos.get(video)
             if before and before.key != seen.key:
                 self.replaced.setdefault(video, []).append((before, self.splits.get(video)))
+                for videos in self.stored.values():
+                    videos.discard(video)
             self.videos[video] = seen
         if part.get("format") == 1:
             self.without_receipts.update(part["videos"])
         else:
             self.without_receipts.difference_update(part.get("videos", ()))
+        for feature_set, videos in part.get("stored", {}).items():
+            self.stored.setdefault(feature_set, set()).update(videos)
         self.splits |= part.get("splits", {})
         self.checked |= part.get("checked", {})
         self.kept.update(part.get("kept", ()))

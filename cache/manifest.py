@@ -12,13 +12,13 @@ from urllib.parse import unquote
 from ..common.content import Contents
 from ..common.datasets import EmptyFolder, History, read_dataset
 from ..common.datasets.files import some
-from ..common.datasets.side_files import SIDE_SUFFIXES
 from ..common.datasets.splits import splits_by_video
 from ..common.errors import ReelError
-from ..common.files import NewerFormat, file_digest, json_digest
+from ..common.files import NewerFormat, is_readable
 from ..common.progress import note
 from ..common.records import Box, Clip, Dataset, Person, Question, Seen, Subtitle
 from .advice import extract_command
+from .data_folder import DataFolder
 from .feature_set import open_feature_sets
 from .keys import feature_key, imported_key
 from .log import Log
@@ -27,11 +27,6 @@ from .spec import FeatureSpec
 
 ADDED_IN_FORMAT_2: dict[str, Any] = {"former": [], "unnamed": [], "aliases": {}, "faults": {}}
 NO_DESCRIPTION = {"root": "", "sources": {}, "clips": [], "questions": []} | ADDED_IN_FORMAT_2
-
-
-def folder_id(root: Path) -> str | None:
-    """Tells folders apart, even two at one path in different containers. None where the folder is not here."""
-    return json_digest([str(root.resolve()), root.stat().st_ino])[:8] if os.path.isdir(root) else None
 
 
 class Manifest:
@@ -70,6 +65,7 @@ class Manifest:
         """How to record the folder anew, with the model that made this set's features: another would redo them all."""
         keys = {seen.key for seen in self.videos.values()}
         sets = [found for found in open_feature_sets(self.cache)[0] if found.spec.kind != "boxes"]
+        sets.sort(key=lambda found: found.spec.imported == bool(keys))  # where none holds a key, this decides
         likeliest = max(sets, key=lambda found: len(keys & found.index.keys()), default=None)
         if likeliest and likeliest.spec.imported:
             return f"Run `cache import` again, as it was run for {self.name}."
@@ -119,14 +115,31 @@ class Manifest:
     def videos(self) -> dict[str, Seen]:
         return self.log.videos
 
-    @property
+    @cached_property
+    def data_folder(self) -> DataFolder:
+        root = self.description["root"]
+        first_root = self.description.get("first_root", root)
+        return DataFolder(
+            id=self.folder.name, first_root=first_root, recorded_root=Path(root), sources=self.description["sources"]
+        )
+
+    def has_moved_to(self, root: Path) -> bool:
+        return (
+            not self.fault
+            and self.data_folder.is_at(root)
+            and self.data_folder.has_moved_to(root, self.videos.values())
+        )
+
+    @cached_property
     def root(self) -> Path:
-        return Path(self.description["root"])
+        """Where the folder was recorded, unless it has since become `data/NAME` of the current one."""
+        recorded, usual = self.data_folder.recorded_root, Path("data", self.name)
+        return usual.resolve() if not self.data_folder.is_at(recorded) and self.has_moved_to(usual) else recorded
 
     @property
     def is_here(self) -> bool:
         """Whether the very folder that was extracted is on this machine."""
-        return folder_id(self.root) == self.folder.name
+        return self.data_folder.is_at(self.root)
 
     @cached_property
     def clips(self) -> dict[str, Clip]:
@@ -248,38 +261,26 @@ class Manifest:
         return news
 
     def _folder_has_changed(self) -> bool:
-        sources: dict[str, str] = self.description["sources"]
-        present = [name for name in sources if os.path.isfile(self.root / name)]
         try:
-            changed = [name for name in present if file_digest(self.root / name) != sources[name]]
-            if not (self.is_here or changed):
-                return False
-            os.scandir(self.root).close()
-        except OSError:  # another user's folder; the cache alone is enough
+            changed = self.data_folder.changed_sources(self.root)
+            recorded_at = self.parts("questions")[-1].stat().st_mtime_ns
+        except OSError:  # another user's files; the cache alone is enough
             return False
-        if not self.is_here:
+        if self.is_here:
+            videos = (clip.path for clip in self.clips.values())
+            has_changed = changed or self.data_folder.has_new_entries(self.root, videos, recorded_at)
+            return bool(has_changed) and is_readable(self.root)
+        if changed:
             raise ReelError(
                 f"{self.root} is not the folder that {self.ref} was extracted from, and its {changed[0]} differs. "
                 + self.remedy(self.root)
             )
-        return bool(changed) or (self._has_question_files() and self._has_new_entries())
-
-    def _has_question_files(self) -> bool:
-        """Without one of them, the folder would read as less than was recorded."""
-        tables = (name for name in self.description["sources"] if not name.lower().endswith(SIDE_SUFFIXES))
-        return all(os.path.isfile(self.root / name) for name in tables)
-
-    def _has_new_entries(self) -> bool:
-        """Whether files came or went beside the question files or the videos since they were recorded."""
-        paths = [*self.description["sources"], *(clip.path for clip in self.clips.values())]
-        folders = {"", *(path.rpartition("/")[0] for path in paths)}
-        try:
-            recorded = self.parts("questions")[-1].stat().st_mtime_ns
-            return any((self.root / folder).stat().st_mtime_ns >= recorded for folder in folders)
-        except FileNotFoundError:
-            return True
-        except OSError:
-            return False
+        if not os.path.isdir(self.root) and os.path.isdir(usual := Path("data", self.name)):
+            note(
+                f"Using {self.ref} as it was recorded from {self.root}, which is not here, and not {usual}. "
+                f"For that folder: {self.remedy(usual)} Then give --dataset {self.name}."
+            )
+        return False
 
     @cached_property
     def contents(self) -> Contents:

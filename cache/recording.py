@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..common.records import Clip, Dataset, Seen
 from .keys import box_key
 from .manifest import Manifest
 from .parts import PartWriter, encode_part, mend_part
-from .spec import DECODING
+from .spec import DECODING, FeatureSpec
 
 
 class ManifestWriter:
@@ -24,6 +24,7 @@ class ManifestWriter:
         self._just_read = dataset.contents
         self._log = PartWriter(manifest.folder, "videos")
         self._pending: dict[str, dict[str, Any]] = defaultdict(dict, manifest.news_in(dataset))
+        self._rehashed = set(self._pending["videos"])
         # A cache that may only be read can still tell that all is cached.
         self._only_reading = not os.access(manifest.folder, os.W_OK) and self._is_recorded(dataset)
         if not self._only_reading:
@@ -41,6 +42,7 @@ class ManifestWriter:
         former = manifest.known_clips.keys() - dataset.clips.keys() - set(dataset.moved.values())
         description = {
             "root": str(dataset.root.resolve()),
+            "first_root": self._first_root(dataset),
             "sources": {name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
             "clips": sorted(dataset.clips.values(), key=lambda clip: clip.id),
             "former": [manifest.known_clips[id] for id in sorted(former)],
@@ -61,6 +63,11 @@ class ManifestWriter:
         if not manifest.parts("videos"):  # even with nothing to say, so that a manifest without one has lost it
             self._log.write({})
         self.flush()
+
+    def _first_root(self, dataset: Dataset) -> str:
+        manifest = self.manifest
+        is_recorded = not manifest.fault and manifest.description["root"]
+        return manifest.data_folder.first_root if is_recorded else str(dataset.root.resolve())
 
     def _outdated_box_keys(self, dataset: Dataset) -> Iterator[str]:
         """The keys of the boxes that the new description no longer has."""
@@ -87,6 +94,7 @@ class ManifestWriter:
         log = self.manifest.log
         if log.videos.get(clip.id) != seen or clip.id in log.without_receipts:
             self._pending["videos"][clip.id] = seen
+            self._rehashed.add(clip.id)
         return seen.key
 
     def is_checked(self, content: str) -> bool:
@@ -95,6 +103,12 @@ class ManifestWriter:
 
     def note_checked(self, content: str) -> None:
         self._pending["checked"][content] = DECODING
+
+    def note_stored(self, spec: FeatureSpec, videos: Iterable[str]) -> None:
+        """These videos have rows in a feature set, so that `verify` can miss them."""
+        noted = self.manifest.log.stored.get(spec.id, set()) - self._rehashed
+        if spec.kind != "boxes" and (new := sorted(set(videos) - noted)):  # a box key changes with its boxes too
+            self._pending["stored"][spec.id] = new
 
     def note_import(self, feature_set: str) -> None:
         """Its keys are the ids that the videos have now."""

@@ -1,5 +1,6 @@
 """The cache folder: finding a data set and its features in it."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +13,11 @@ from ..common.files import NewerFormat
 from ..common.progress import note
 from ..common.records import Clip, Dataset, Seen
 from .advice import command, default_cache, extract_command, how_to_get
+from .data_folder import folder_id
 from .feature_set import FeatureSet, open_feature_sets, read_spec
 from .folders import list_names
 from .lease import lease
-from .manifest import Manifest, folder_id
+from .manifest import Manifest
 from .parts import is_hidden
 from .recording import ManifestWriter
 from .shard import Rows, Shard
@@ -162,7 +164,7 @@ class FeatureCache:
                 f"{held}{hidden}Run `{first}` first, or give another --cache."
             )
         if len(named) > 1 and len({manifest.name for manifest in named}) == 1:
-            named = _narrow(named)
+            named = _narrow(named, self.manifest_of(named[0].name, Path("data", named[0].name)))
         if len(named) > 1:
             names = [manifest.name for manifest in named]
             choices = "".join(
@@ -173,10 +175,12 @@ class FeatureCache:
         return named[0]
 
     def manifest_of(self, name: str, root: Path) -> Manifest:
-        """The manifest of one folder, which may be empty so far."""
+        """The manifest of one folder, which may be empty so far. A folder that was moved keeps the one that it had."""
         if not name.strip(".") or "@" in name:
             raise ReelError(f"{name!r} cannot name a data set: use letters, digits, - and _")
-        return Manifest(self.path / "datasets" / quote(name, safe="") / (folder_id(root) or "absent"))
+        own = Manifest(self.path / "datasets" / quote(name, safe="") / (folder_id(root) or "absent"))
+        namesakes = () if os.path.isdir(own.folder) else map(Manifest, sorted(own.folder.parent.glob("*/")))
+        return next((manifest for manifest in namesakes if manifest.has_moved_to(root)), own)
 
     def read_dataset(self, name: str, root: Path | str | None = None) -> Dataset:
         """Read the folder `root` (default `data/NAME`) as `extract` does: its videos keep their recorded splits."""
@@ -198,10 +202,9 @@ class FeatureCache:
                 writer.flush()
 
 
-def _narrow(manifests: list[Manifest]) -> list[Manifest]:
+def _narrow(manifests: list[Manifest], usual: Manifest) -> list[Manifest]:
     """Among folders that share a name, set aside those that are certainly not meant or make no difference."""
-    default = folder_id(Path("data", manifests[0].name))
-    if meant := [manifest for manifest in manifests if manifest.folder.name == default]:
+    if meant := [manifest for manifest in manifests if manifest.ref == usual.ref]:
         return meant
     if any(manifest.fault for manifest in manifests):
         return manifests

@@ -43,6 +43,7 @@ def verify(cache: FeatureCache) -> Verdict:
     for found in sets:
         verdict.intact += sum(key in found for key in found.index)
         verdict.untested += [f"cannot read {path}: {cause}" for path, cause in found.unreadable.items()]
+        verdict.problems += _lost_with_receipt(found, sound)
         verdict.problems += _lost_rows(found, sound)
     if not closed_sets and not any(found.unreadable for found in sets):
         for manifest in sound:
@@ -78,14 +79,28 @@ def _lost_rows(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
         effects = []
         for manifest, videos in users:
             if names := [name for key in lost.get(path, ()) for name in videos.get(key, ())]:
-                remedy = how_to_get(manifest.cache, manifest.name, manifest.root, [found.spec])
-                effects.append(f" {len(names):,} videos of {manifest.name} lack their rows ({some(names)}). {remedy}")
+                effects.append(_effect(manifest, found, names))
         if path in found.damaged:
             yield f"{path}: cut short or damaged ({found.damaged[path]}).{''.join(effects)}"
             with suppress(OSError):  # in a read-only cache it stays, and is reported again
                 path.rename(f"{path}{SET_ASIDE}")
         elif effects:
             yield f"{path}: {'some rows are damaged' if path.exists() else 'missing'}.{''.join(effects)}"
+
+
+def _lost_with_receipt(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
+    """The videos that had rows here, and of which no file knows: as after a copy of the cache that was cut short."""
+    known = {*found.index, *(key for keys in found.receipts().values() for key in keys)}
+    for manifest in manifests if not (found.unreadable or found.damaged) else ():
+        stored = manifest.log.stored.get(found.spec.id, set()) & manifest.clips.keys()
+        keys = manifest.keys(found.spec, {video: manifest.clips[video] for video in stored}, manifest.videos)
+        if names := sorted(video for video, key in keys.items() if key not in known):
+            yield f"{found.folder}: shards are missing.{_effect(manifest, found, names)}"
+
+
+def _effect(manifest: Manifest, found: FeatureSet, names: list[str]) -> str:
+    remedy = how_to_get(manifest.cache, manifest.name, manifest.root, [found.spec])
+    return f" {len(names):,} videos of {manifest.name} lack their rows ({some(names)}). {remedy}"
 
 
 def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]]:
@@ -97,17 +112,15 @@ def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]
 
 def _lost_without_receipt(manifest: Manifest, sets: list[FeatureSet]) -> Iterator[str]:
     """Format 1 does not say what was stored. But it hashed a video only in order to extract it."""
-    clips = {video: manifest.clips[video] for video in manifest.log.without_receipts & manifest.clips.keys()}
-    lacking, partial = set(clips), []
+    unconfirmed = manifest.log.without_receipts.difference(*manifest.log.stored.values())
+    clips = {video: manifest.clips[video] for video in unconfirmed & manifest.clips.keys()}
+    lacking = set(clips)
     for found in sets if clips else ():
         had = {*found.index, *(key for keys in found.receipts().values() for key in keys)}
         keys = manifest.keys(found.spec, clips, manifest.videos)
-        if stored := {video for video, key in keys.items() if key in had}:
-            lacking -= stored
-            partial.append(found.spec)
+        lacking -= {video for video, key in keys.items() if key in had}
     if lacking:
-        remedy = how_to_get(manifest.cache, manifest.name, manifest.root, partial[:1])
         yield (
             f"{manifest.ref}: {len(lacking):,} videos have no features ({some(sorted(lacking))}): "
-            f"a shard is missing, or their extraction failed or was stopped. {remedy}"
+            f"a shard is missing, or their extraction failed or was stopped. {manifest.remedy(manifest.root)}"
         )

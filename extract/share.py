@@ -73,6 +73,9 @@ def extract_share(
         if waiting:
             with report("Extracting", len(waiting), "videos") as advance:
                 share.fill(waiting, machine, advance)
+        unfinished = {*share.summary.failed, *share.summary.missing}
+        for spec in request.specs:
+            manifest.note_stored(spec, (clip.id for clip in clips if clip.id not in unfinished))
         return share.summary
 
 

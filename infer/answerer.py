@@ -23,12 +23,13 @@ from ..train import Run
 from ..train.corpus import Corpus
 from ..train.diffusion.denoiser import FRAMES
 from ..train.diffusion.head import DiffusionHead, Trace
-from ..train.generator.story import SIDE_INPUTS
+from ..train.generator.story import SIDE_INPUTS, side_inputs
 from ..train.head import Candidate
 from ..train.prediction import calibrated, run_corpus
 from ..train.videos import Videos
 
 REMEMBERED_VIDEOS = 16
+SIDE_INPUT_NAMES = {"S": "subtitles (--subtitles)", "M": "visual metadata (--metadata)", "B": "boxes (--metadata)"}
 
 Location = Path | str
 
@@ -193,12 +194,6 @@ class Answerer:
         return self._corpus
 
     def _lacking(self, subject: Subject) -> list[str]:
-        clips = [subject.videos.clips[clip] for clip in subject.blank.clip_ids]
-        people = [person for clip in clips for person in clip.people]
-        has = {
-            "S": ("subtitles (--subtitles)", any(clip.subtitles for clip in clips)),
-            "M": ("visual metadata (--metadata)", any(p.name or p.behavior or p.emotion for p in people)),
-            "B": ("boxes (--metadata)", any(person.box for person in people)),
-        }
+        held = side_inputs([subject.videos.clips[clip] for clip in subject.blank.clip_ids])
         inputs = self.run.settings.get("inputs", "")
-        return [name for letter, (name, present) in has.items() if letter in inputs and not present]
+        return [name for letter, name in SIDE_INPUT_NAMES.items() if letter in inputs and not held[letter]]

@@ -166,6 +166,15 @@ def test_verify_and_export_say_what_a_deleted_shard_held(cache):
     assert "1 done, 19 cached" in follow_advice(verdict) and "0 problems" in reelqa("cache", "verify")
 
 
+def test_a_shard_that_is_gone_with_its_receipt_is_missed_too(cache, pets):
+    write_videos(pets, ["v3.mp4"], "second take")
+    extract("pets", clip_model="small")
+    shard = shards(cache)[-1]
+    shard.unlink()
+    shard.with_suffix(".keys").unlink()
+    assert "1 done, 19 cached" in follow_advice(reelqa("cache", "verify", status=1))
+
+
 def test_a_trial_or_a_failed_video_is_no_loss(pets):
     make_set(pets)
     (pets / "v1.mp4").write_text("broken")

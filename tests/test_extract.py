@@ -36,6 +36,7 @@ from reelqa.extract.machine import this_machine
 from reelqa.extract.specs import boxes_spec, clip_spec, i3d_spec
 
 CLIPS = 12
+EARLIER = []
 # No `__main__` guard, as in a user's first script.
 SCRIPT = """
 import signal, sys
@@ -115,9 +116,14 @@ def wait_for(condition, seconds=120):
         time.sleep(0.02)
 
 
+@pytest.fixture(autouse=True)
+def earlier_processes():
+    """Other tests' answerers keep their decoder until they are collected."""
+    EARLIER[:] = psutil.Process().children()
+
+
 def decoder_processes():
-    """multiprocessing's helper, which another test may have started, stays for good."""
-    return [child for child in psutil.Process().children() if "resource_tracker" not in " ".join(child.cmdline())]
+    return [child for child in psutil.Process().children() if child not in EARLIER]
 
 
 def are_gone(processes):

@@ -330,11 +330,12 @@ def test_columns_and_files_that_only_look_like_another_task_are_fine(tmp_path):
 
 def test_every_column_that_is_not_read_is_named(tmp_path):
     records = [{"video": "b", "q": "why", "a": "x"}, {"video": "b", "q": "how", "a": "x", "source": "web"}]
-    write(tmp_path, {"train.csv": "video,question,answer,label,split,,\na,q,x,y,test,z,", "val.json": records})
+    write(tmp_path, {"train.csv": "video,question,answer,label,split,,\na,q,x,y,easy,z,", "val.json": records})
     sheets = {"Asked": [[*HEADER, None, "Author"], ["c", "q", "x", "y", "me"]], "Notes": [["to do"]]}
     (tmp_path / "test.xlsx").write_bytes(workbook(**sheets))
     report = check_dataset(read_dataset("mine", tmp_path))
-    assert "Columns not read in train.csv: label, split, one without a heading." in report
+    assert "Columns not read in train.csv: label, one without a heading." in report
+    assert "train.csv: split" in report
     assert "Columns not read in val.json: source." in report
     assert "Columns not read in test.xlsx: all of sheet Notes, Author, one without a heading." in report
 

@@ -5,7 +5,7 @@ import torch
 from toy import SPEC, store, write_questions
 
 from reelqa.cache import FeatureCache
-from reelqa.train.asked_videos import cached_video_finder
+from reelqa.train.asked_videos import AskedVideos
 from reelqa.train.corpus import Corpus
 from reelqa.train.diffusion.head import DiffusionHead
 
@@ -34,5 +34,5 @@ def test_a_file_to_predict_may_name_a_video_through_a_link(tmp_path):
     (root / "clips").symlink_to("all")
     write_questions(root / "test.csv", [("clips/v.mp4", "why", "x")])
     store(root, tmp_path / "cache", "mine", SPEC, {"all/v": np.zeros((16, SPEC.dim))})
-    find = cached_video_finder(corpus_in(tmp_path / "cache"), root / "test.csv", tmp_path / "run")
+    find = AskedVideos(corpus_in(tmp_path / "cache"), root / "test.csv", tmp_path / "run").find
     assert find("clips/v.mp4", "line 2") == "all/v"

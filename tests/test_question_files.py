@@ -194,6 +194,18 @@ def test_a_table_for_another_task_does_not_stop_the_questions_beside_it(tmp_path
     assert dataset.sources == ["questions.csv"] and "survey.csv" in dataset.notes[0]
 
 
+@pytest.mark.parametrize(
+    "name, rows, cause",
+    [
+        ("training_data.csv", "video,question,answer,split\na,q,x,train\nb,q,x,test", "line 3: the split is 'test'"),
+        ("questions.csv", HEAD + 'a,"what is it,x\nb,how long,y\nc,is it 5",z', "line 2: a quotation takes in"),
+    ],
+)
+def test_rows_are_neither_moved_to_another_split_nor_swallowed(tmp_path, name, rows, cause):
+    with pytest.raises(ReelError, match=cause):
+        read_dataset("mine", write(tmp_path, {name: rows}))
+
+
 def test_ids_are_made_unique(tmp_path):
     write(tmp_path, {"q.csv": "video,question,qid\na,q,0\nb,q,0"})
     assert [q.id for q in read_questions(tmp_path / "q.csv", {})] == ["a_0", "b_0"]

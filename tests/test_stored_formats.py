@@ -1,4 +1,4 @@
-"""A cache and runs of format version 1, made from generated data and tiny random models. They must always open."""
+"""A cache and runs of each format version, made from generated data and tiny random models. They must always open."""
 
 import json
 import shutil
@@ -10,15 +10,18 @@ from reelqa.cache import FeatureCache, upkeep
 from reelqa.common.errors import ReelError
 from reelqa.train import Run, evaluate
 
-STORED = Path(__file__).with_name("format-1")
+
+@pytest.fixture(params=["format-1", "format-2"])
+def stored(request, tmp_path):
+    return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
 
 
 def predictions(run):
     return [json.loads(line) for line in (run / "test/predictions.jsonl").read_text().splitlines()]
 
 
-def test_the_cache_opens_whole(tmp_path):
-    cache = FeatureCache(shutil.copytree(STORED / "cache", tmp_path / "cache"))
+def test_the_cache_opens_whole(stored):
+    cache = FeatureCache(stored / "cache")
     verdict = upkeep.verify(cache)
     assert (verdict.intact, verdict.problems) == (20, [])
     assert {values.shape for values in cache.features("toy").values()} == {(16, 8)}
@@ -26,10 +29,10 @@ def test_the_cache_opens_whole(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["default", "paper", "gpt2"])
-def test_a_run_gives_the_answers_that_it_gave(tmp_path, name):
-    run = shutil.copytree(STORED / name, tmp_path / name)
-    evaluate(run, cache=STORED / "cache", device="cpu", model_metrics=False)
-    for now, then in zip(predictions(run), predictions(STORED / name), strict=True):
+def test_a_run_gives_the_answers_that_it_gave(stored, tmp_path, name):
+    run = shutil.copytree(stored / name, tmp_path / name)
+    evaluate(run, cache=stored / "cache", device="cpu", model_metrics=False)
+    for now, then in zip(predictions(run), predictions(stored / name), strict=True):
         assert now == then | {"confidence": pytest.approx(then["confidence"], abs=2e-3)}
 
 

@@ -18,7 +18,7 @@ from reelqa.cache.exchange import export_features, import_features
 from reelqa.common.errors import ReelError
 from reelqa.extract import Summary, extract
 from reelqa.infer import Answerer
-from reelqa.train import evaluate, predict, train
+from reelqa.train import Run, evaluate, predict, train
 
 
 def move(names, source, target):
@@ -120,6 +120,22 @@ def test_videos_are_found_where_they_are_now(pets):
     assert_own_features(pets, 20)
     assert splits() == {f"clips/{video}": split for video, split in before.items()}
     assert extract("pets", clip_model="another") == Summary(done=20)
+
+
+def test_a_folder_that_was_moved_is_the_same_set_and_a_copy_is_pointed_out(pets, monkeypatch, capsys):
+    names = make_set(pets, 8)
+    extract("pets")
+    ref = FeatureCache().manifest().ref
+    (pets / "v0.mp4").unlink()
+    monkeypatch.chdir(Path.cwd().rename(Path.cwd().with_name("renamed")))
+    ask_about(Path("data/pets/questions.csv"), names * 2)
+    assert len(FeatureCache().manifest(ref).dataset().questions) == 16
+    assert extract("pets") == Summary(cached=8) and FeatureCache().manifest().ref == ref
+    shutil.copytree(Path.cwd(), copy := Path.cwd().with_name("copy"))
+    shutil.rmtree(Path.cwd())
+    monkeypatch.chdir(copy)
+    FeatureCache().manifest(ref).dataset()
+    assert "0 done, 7 cached" in follow_advice(capsys.readouterr().err)
 
 
 def test_a_path_that_is_out_of_date_follows_its_video(pets):
@@ -291,10 +307,34 @@ def test_a_video_that_was_only_touched_or_deleted_keeps_its_features(run, pets, 
     assert len(FeatureCache().features()) == 30
 
 
+def test_a_training_video_in_another_encoding_is_pointed_out(run, pets):
+    video = next(video for video, split in splits().items() if split == "train")
+    write_videos(pets, [f"{video}.mp4"], "remuxed")
+    ask_about(pets / "test.csv", [video])
+    extract("pets", clip_model="small")
+    printed = reelqa("evaluate", run)
+    assert evaluate(run)["replaced_videos"] == 1 and "before their files changed" in printed
+
+
+def test_a_run_resumes_after_its_videos_were_only_moved(run, pets):
+    Run.open(run).save(history=None, calibration=None)
+    move([path.name for path in pets.glob("*.mp4")], pets, pets / "clips")
+    assert train(out=run, resume=True).history
+
+
+@pytest.mark.parametrize("name", ["v1.mp4", "videos/v1.mp4", "../videos/v1.mp4"])
+def test_predict_sees_the_videos_beside_a_folder_of_annotations(run, name):
+    write_videos(Path("week3"), ["videos/v1.mp4"], "new")
+    Path("week3/annotations").mkdir()
+    (asked := Path("week3/annotations/q.csv")).write_text(f"video,question\n{name},what is it\n")
+    assert json.loads(follow_advice(reelqa("predict", run, asked, status=1)))["video"] == "v1"
+    np.testing.assert_array_equal(FeatureCache().features("videos")["v1"], features_of(b"videos/v1.mp4 new".ljust(40)))
+
+
 @pytest.mark.parametrize("place", ["v1.mp4", "clips/v1.mp4"])
 def test_predict_never_answers_about_another_video_of_the_same_name(run, pets, place):
     write_videos(week := Path("week 2"), [place], "new")
-    (week / "questions.csv").write_text("video,question\nv1.mp4,what is it\n")
+    (week / "questions.csv").write_text("video,question,answer\nv1.mp4,what is it,\n")
     refusal = reelqa("predict", run, week / "questions.csv", status=1)
     assert str(week / place) in refusal and str(pets / "v1.mp4") in refusal
     assert json.loads(follow_advice(refusal))["video"] == place[:-4]
@@ -348,3 +388,9 @@ def test_a_generator_neither_skips_a_faulty_side_file_nor_ignores_a_given_one(pe
     answerer = Answerer.load(train("gpt2", settings=settings | {"inputs": "S"}))
     (pets / "v1.srt").write_text("<html>not found</html>")
     assert not answerer.ask(pets / "v1.mp4", "what?", subtitles=pets / "v0.srt").lacking
+    make_set(Path("data/silent"), 3)
+    extract("silent")
+    assert evaluate(answerer.run, dataset="silent", model_metrics=False)["lacking_inputs"] == ["subtitles"]
+    assert "which these videos lack" in reelqa(
+        "predict", answerer.run.folder, "data/silent/questions.csv", "--dataset=silent"
+    )

@@ -2,67 +2,98 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..cache.advice import command, extract_command
-from ..cache.manifest import folder_id
+from ..cache.data_folder import folder_id
 from ..common.content import content_key
 from ..common.datasets import READERS
 from ..common.datasets.folders import list_folder
 from ..common.datasets.videos import VideoNames, list_clips
 from ..common.errors import ReelError
+from ..common.files import is_readable
 from .corpus import Corpus
 
 DEPTH = 3  # of the folders below a file of questions that are searched; it may lie in a home folder
+VIDEO_FOLDER = re.compile(r"videos?|clips?|gifs?|frames", re.I)  # searched too, where they stand beside its folder
 
 
-def cached_video_finder(corpus: Corpus, questions: Path, run: Path) -> Callable[[str, str], str | None]:
-    """`find(name, where)` gives the cached video's id, and refuses a name that means another file."""
-    folder = questions.parent
-    listing = list_folder(folder, DEPTH)
-    # The set's own question files may name their videos by the paths of another machine.
-    is_own_file = any(questions.resolve() == (corpus.dataset.root / name).resolve() for name in corpus.dataset.sources)
-    beside = VideoNames(list_clips(listing))
+class AskedVideos:
+    """The videos that one file of questions names."""
 
-    def find(name: str, where: str) -> str | None:
-        video = corpus.names.find(name, where) or corpus.names.find(listing.direct_path(name), where)
-        # A path may count from the file's folder or from the current one.
-        written = [path for path in (folder / name, Path(name)) if os.path.isfile(path)]
-        files = written[:1] or [folder / clip.path for clip in beside.candidates(name)]
-        if video and not (files or is_own_file):
-            return corpus.find_video(listing.direct_path(name), where)
-        if video is None or not files or any(_is_cached_video(corpus, video, file) for file in files):
+    def __init__(self, corpus: Corpus, questions: Path, run: Path) -> None:
+        self._corpus, self._questions, self._run = corpus, questions, run
+        self._folder = questions.parent
+        self._listing = list_folder(self._folder, DEPTH)
+        self._nearby = {self._folder: VideoNames(list_clips(self._listing))}
+        above = self._folder.resolve().parent
+        for name in filter(VIDEO_FOLDER.fullmatch, os.listdir(above) if is_readable(above) else ()):
+            if os.path.isdir(above / name) and is_readable(above / name):
+                self._nearby[above / name] = VideoNames(list_clips(list_folder(above / name, DEPTH)))
+        # The set's own question files may name their videos by the paths of another machine.
+        own_files = (corpus.dataset.root / name for name in corpus.dataset.sources)
+        self._is_own_file = os.path.realpath(questions) in map(os.path.realpath, own_files)
+
+    def _files(self, name: str) -> list[Path]:
+        """What a name may mean outside the cache. A path counts from the file's folder or from the current one."""
+        for path in self._folder / name, Path(name):
+            if os.path.isfile(path):
+                return [path]
+        for folder, names in self._nearby.items():
+            if clips := names.candidates(name):
+                return [folder / clip.path for clip in clips]
+        return []
+
+    def find(self, name: str, where: str) -> str | None:
+        """The cached video's id. A name that means another file is refused."""
+        corpus, direct = self._corpus, self._listing.direct_path(name)
+        if not (video := corpus.names.find(name, where) or corpus.names.find(direct, where)):
+            return None
+        if not (files := self._files(name)):
+            return video if self._is_own_file else corpus.find_video(direct, where)
+        if any(self._is_cached_video(video, file) for file in files):
             return video
         cached = corpus.dataset.root / corpus.dataset.clips[video].path
         raise ReelError(
             f"{where}: {name!r} could be {files[0]} or {cached}, which {corpus.dataset.name} has and which is another "
-            f"video. For the first: {how_to_answer(corpus, questions, run)} For the second, write its whole path."
+            f"video. For the first: {self.how_to_answer([name])} For the second, write its whole path."
         )
 
-    return find
+    def _is_cached_video(self, video: str, file: Path) -> bool:
+        dataset = self._corpus.dataset
+        clip = dataset.clips[video]
+        if os.path.realpath(file) == os.path.realpath(dataset.root / clip.path):
+            return True
+        seen = self._corpus.manifest.contents.remembered(clip)
+        return seen is not None and content_key(str(file)) == seen.key
 
+    def how_to_answer(self, names: Sequence[str]) -> str:
+        """A sentence with the commands that answer the questions about new videos."""
+        specs, cache = [found.spec for found in self._corpus.features], self._corpus.cache.path
+        if any(spec.imported for spec in specs):
+            return "the run's features were imported, so give each new video's path to `reelqa ask`."
+        files = [files[0].resolve() for files in map(self._files, names) if files]
+        if files:
+            # The file's own folder has the other videos that it names too.
+            are_below = all(file.is_relative_to(self._folder.resolve()) for file in files)
+            folder = self._folder if are_below else Path(os.path.commonpath([file.parent for file in files]))
+            if self._would_extract(dataset := self._name_for(folder), folder, files):
+                predict = command(cache, "predict", self._run, self._questions, "--dataset", dataset)
+                return f"run `{extract_command(cache, dataset, folder, specs)}`, then `{predict}`."
+        return "put them in a folder of their own with this file, and run this command on that copy."
 
-def _is_cached_video(corpus: Corpus, video: str, file: Path) -> bool:
-    clip = corpus.dataset.clips[video]
-    if os.path.realpath(file) == os.path.realpath(corpus.dataset.root / clip.path):
-        return True
-    seen = corpus.manifest.contents.remembered(clip)
-    return seen is not None and content_key(str(file)) == seen.key
+    def _would_extract(self, name: str, folder: Path, files: list[Path]) -> bool:
+        """A folder's own question files may leave them out, or not be readable."""
+        try:
+            clips = self._corpus.cache.read_dataset(name, folder).clips.values()
+        except ReelError:
+            return False
+        return set(files) <= {(folder / clip.path).resolve() for clip in clips}
 
-
-def how_to_answer(corpus: Corpus, questions: Path, run: Path) -> str:
-    """The commands that answer a file of questions about the new videos in its folder."""
-    specs, cache = [found.spec for found in corpus.features], corpus.manifest.cache
-    if any(spec.imported for spec in specs):
-        return "the run's features were imported, so give each new video's path to `reelqa ask`."
-    name = _name_for(questions.parent, corpus)
-    extract = extract_command(cache, name, questions.parent, specs)
-    return f"run `{extract}`, then `{command(cache, 'predict', run, questions, '--dataset', name)}`."
-
-
-def _name_for(folder: Path, corpus: Corpus) -> str:
-    """The folder's own name, unless that stands for a published set or another folder."""
-    name, own = re.sub(r"[^\w-]+", "-", folder.resolve().name).strip("-") or "new", folder_id(folder)
-    taken = {*READERS, *(manifest.name for manifest in corpus.cache.manifests() if manifest.folder.name != own)}
-    return f"{name}-{own}" if name in taken else name
+    def _name_for(self, folder: Path) -> str:
+        """The folder's own name, unless that stands for a published set or another folder."""
+        name, cache = re.sub(r"[^\w-]+", "-", folder.resolve().name).strip("-") or "new", self._corpus.cache
+        own = cache.manifest_of(name, folder).ref
+        taken = {*READERS, *(manifest.name for manifest in cache.manifests() if manifest.ref != own)}
+        return f"{name}-{folder_id(folder)}" if name in taken else name

@@ -109,6 +109,10 @@ class Corpus:
             marks |= own or {imported_key(clip)}
         return marks
 
+    def earlier_contents(self, question: Question) -> set[str]:
+        """What a question's videos were before they were replaced, perhaps only by another encoding."""
+        return {seen.key for clip in question.clip_ids for seen, _ in self.manifest.log.replaced.get(clip, ())}
+
     def questions_digest(self) -> str:
         """Recognises the training questions in another cache."""
         return json_digest([(q.video, q.text, q.answer) for q in self.labelled("train")])
@@ -119,3 +123,14 @@ class Corpus:
         ids = sorted({clip for question in questions for clip in question.clip_ids} & self.dataset.clips.keys())
         clips = [(self.dataset.clips[clip], [found.stored[clip] for found in self.features]) for clip in ids]
         return json_digest([questions, clips])
+
+    def content_digest(self) -> str:
+        """As `digest`, but blind to what the videos are called and where they lie."""
+
+        def inputs(video: str) -> list[object]:
+            clip = self.dataset.clips[video]
+            return [clip.people, clip.subtitles, [found.stored[video] for found in self.features]]
+
+        questions = self.usable("train") + self.usable("val")
+        digests = {video: json_digest(inputs(video)) for video in {v for q in questions for v in q.clip_ids}}
+        return json_digest([(q.split, q.text, q.answer, [digests[video] for video in q.clip_ids]) for q in questions])

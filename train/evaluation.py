@@ -10,7 +10,7 @@ from ..common.ranks import current_rank
 from ..common.records import is_correct
 from .exam import GREEDY, METRICS, PREDICTIONS, Exam
 from .parallel import joined, on_first
-from .prediction import answer_all, json_lines, row, run_corpus
+from .prediction import answer_all, json_lines, lacking_inputs, row, run_corpus
 from .run import Run
 from .scoring.report import FrameSampler, render_report
 from .scoring.scores import overlap, score, text_summaries
@@ -87,6 +87,8 @@ def score_exam(
             training = TrainingSet.load(run.folder)
             metrics = score(questions, predictions, _guesses(exam, training), vocabulary, summaries) | about
             metrics |= overlap(questions, [bool(entry["correct"]) for entry in rows], corpus, training)
+            if lacking := lacking_inputs(run, corpus, questions):
+                metrics["lacking_inputs"] = lacking
             if vocabulary is None:
                 metrics["decoding"] = exam.decoding or GREEDY
             folder = exam.claim_folder()

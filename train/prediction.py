@@ -13,9 +13,12 @@ from ..cache.advice import how_to_get
 from ..common.datasets import read_questions
 from ..common.errors import ReelError
 from ..common.files import write_bytes
+from ..common.progress import note
 from ..common.records import Question
-from .asked_videos import cached_video_finder, how_to_answer
+from .asked_videos import AskedVideos
 from .corpus import Corpus
+from .generator.head import INPUTS
+from .generator.story import side_inputs
 from .head import Head, Prediction
 from .parallel import shared_map
 from .run import Run
@@ -74,6 +77,13 @@ def answer_all(
     return [next(made) if corpus.has_features(question) else None for question in questions]
 
 
+def lacking_inputs(run: Run, corpus: Corpus, questions: Sequence[Question]) -> list[str]:
+    """The side inputs that the run was trained with, and that none of these questions' videos has."""
+    ids = {clip for question in questions for clip in question.clip_ids} & corpus.dataset.clips.keys()
+    held = side_inputs([corpus.dataset.clips[clip] for clip in ids])
+    return [INPUTS[letter] for letter in held if letter in run.settings.get("inputs", "") and not held[letter]]
+
+
 def row(question: Question, prediction: Prediction | None) -> dict[str, Any]:
     return {
         "id": question.id,
@@ -118,13 +128,13 @@ def predict(
             raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
     run = Run.open(run)
     corpus = run_corpus(run, FeatureCache(cache), dataset)
-    file = Path(questions)
-    find_video = cached_video_finder(corpus, file, run.folder)
-    asked = [corpus.with_shots(question) for question in read_questions(file, find_video)]
+    videos = AskedVideos(corpus, Path(questions), run.folder)
+    asked = [corpus.with_shots(question) for question in read_questions(Path(questions), videos.find)]
     if not skip_missing:
-        are_new = any(clip not in corpus.dataset.clips for question in asked for clip in question.clip_ids)
-        remedy = f"For new videos in {file.resolve().parent}: {how_to_answer(corpus, file, run.folder)}"
-        corpus.require_features(asked, remedy if are_new else "")
+        new = sorted({clip for question in asked for clip in question.clip_ids} - corpus.dataset.clips.keys())
+        corpus.require_features(asked, f"For new videos: {videos.how_to_answer(new)}" if new else "")
+    if lacking := lacking_inputs(run, corpus, asked):
+        note(f"{run.folder} was trained with {' and '.join(lacking)}, which these videos lack.")
     rows = list(map(row, asked, answer_all(run, run.load(device), corpus, asked, decoding)))
     if out and write:
         write_bytes(Path(out), write(rows).encode(errors="replace"))

@@ -1,5 +1,6 @@
 """Which runs are seeds of one model."""
 
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -19,26 +20,29 @@ def settings_without(run: Run, ignored: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in asdict(config).items() if name not in ignored}
 
 
+def _identity(run: Run, ignored: Collection[str]) -> str:
+    """Equal for two runs that differ at most in the ignored settings."""
+    settings = settings_without(run, ignored)
+    if os.path.isdir(folder := os.path.expanduser(settings["language_model"])):
+        settings["language_model"] = os.path.realpath(folder)
+    return json_digest([run.head, settings, sorted(spec.id for spec in run.features), run.data_digest])
+
+
 def seed_groups(runs: Sequence[Run], decoding: str | None) -> list[list[Run]]:
     """The groups in the order of their first runs, each in the order of its seeds."""
     incidental = INCIDENTAL - DECODING_SETTINGS.get(decoding or "", set())
 
-    def model(run: Run, ignored: Collection[str]) -> str:
-        features = sorted(spec.id for spec in run.features)
-        return json_digest([run.head, settings_without(run, ignored), features, run.data_digest])
-
-    # Where two runs of one seed differ only in an incidental setting, that setting is what is being compared.
-    variants: dict[str, list[Run]] = {}
+    families: dict[str, list[Run]] = {}
     for run in runs:
-        variants.setdefault(model(run, incidental), []).append(run)
-    contrasted = {
-        model(alike[0], {"seed", *incidental})
-        for alike in variants.values()
-        if len({model(run, ()) for run in alike}) > 1
-    }
-    groups: dict[tuple[str, str], list[Run]] = {}
+        families.setdefault(_identity(run, {"seed", *incidental}), []).append(run)
+    groups: dict[str, list[Run]] = {}
     for run in runs:
-        family = model(run, {"seed", *incidental})
-        variant = model(run, {"seed"}) if family in contrasted else ""
-        groups.setdefault((family, variant), []).append(run)
+        family = _identity(run, {"seed", *incidental})
+        model = _identity(run, {"seed"}) if _varies_within_a_seed(families[family]) else family
+        groups.setdefault(model, []).append(run)
     return [sorted(group, key=lambda run: (run.settings["seed"], run.folder)) for group in groups.values()]
+
+
+def _varies_within_a_seed(family: Sequence[Run]) -> bool:
+    """Where two runs of one seed differ only in an incidental setting, that setting is what is being compared."""
+    return len({_identity(run, ()) for run in family}) > len({run.settings["seed"] for run in family})

@@ -170,7 +170,9 @@ def _resumed_corpus(run: Run, cache: FeatureCache, name: str | None, skip_missin
     manifest = cache.manifest(name or run.dataset)
     corpus = Corpus(cache, manifest, manifest.dataset(), [spec.id for spec in run.features])
     _require_questions(corpus, skip_missing)
-    if run.data_digest != corpus.digest():
+    began_on = TrainingSet.load(run.folder)
+    has_only_moved = began_on is not None and began_on.content_digest == corpus.content_digest()
+    if not has_only_moved and run.data_digest != corpus.digest():
         raise ReelError(f"the questions or videos have changed since {run.folder} began: start a new run")
     return corpus
 

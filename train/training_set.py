@@ -18,6 +18,7 @@ FILE = "training_set.json"
 class TrainingSet:
     train_videos: list[str]  # see `Corpus.fingerprints`
     val_videos: list[str]  # they chose the epoch and fitted the calibration
+    content_digest: str = ""  # see `Corpus.content_digest`
     commonest_answer: str = ""
     commonest_by_type: dict[str, str] = field(default_factory=dict)
 
@@ -33,6 +34,7 @@ class TrainingSet:
         return cls(
             train_videos=videos("train"),
             val_videos=videos("val"),
+            content_digest=corpus.content_digest(),
             commonest_answer=_commonest(questions),
             commonest_by_type={kind: _commonest(group) for kind, group in by_type.items()},
         )

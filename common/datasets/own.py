@@ -1,18 +1,18 @@
 """The user's own set: videos at any depth, and question files by split, in one piece, or not at all."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from ..errors import ReelError
 from ..records import SPLITS, Clip, Question
-from .columns import NoSuchColumns, Unsupported
+from .columns import NoSuchColumns, Unsupported, unread_notes
 from .files import some
 from .questions import ANSWERED, ASKED
 from .reader import Reader
 from .side_files import SIDE_SUFFIXES, SideFiles
 from .splits import SPLIT_WORDS, split_named
-from .tables import read_rows
+from .tables import Row, read_rows
 from .videos import list_clips, without_extension
 
 # A file with such a name is meant to hold questions, so it is an error if it cannot be read as that.
@@ -66,6 +66,21 @@ class OwnSet(Reader):
             raise EmptyFolder(self.misshapen("no videos or question files were found"))
         return questions
 
+    def rows(self, path: str, split: str | None) -> Iterator[Row]:
+        """Where a file's name gives its split, a column must not give another."""
+        holds_something_else = False
+        for where, row in self.table(path, ASKED if split == "test" else ANSWERED):
+            written = row.get("split", "") if split else ""
+            named = split_named(written) if written else None
+            holds_something_else |= bool(written and not named)
+            if named not in (None, split):
+                raise ReelError(
+                    f"{where}: the split is {row['split']!r}, but the file's name or folder says {split}. "
+                    "Rename the file, as to questions.csv, or delete the column"
+                )
+            yield where, row
+        self.notes += unread_notes(path, ["split"] * holds_something_else)
+
     def question_tables(self) -> dict[str | None, list[str]]:
         """The files that hold questions, by the split that their name or folder gives."""
         videos = {without_extension(clip.path) for clip in (*self.found.values(), *self.known.values())}
@@ -83,7 +98,9 @@ class OwnSet(Reader):
             by_folder = (SPLIT_WORDS.get(folder[:-1].rpartition("/")[2].lower()) for folder in folders)
             split = split_named(name) or next(filter(None, by_folder), None)
             try:
-                read_rows(self.root / path, ASKED if split == "test" else ANSWERED)
+                rows = read_rows(self.root / path, ASKED if split == "test" else ANSWERED)
+                if not split and _has_no_answers(rows):
+                    raise NoSuchColumns(f"{self.root / path}: its column of answers is empty")
                 files.setdefault(split, []).append(path)
             except Unsupported:
                 unsupported.setdefault(split, []).append(path)
@@ -93,7 +110,7 @@ class OwnSet(Reader):
                 if split_named(name):
                     self.notes.append(f"Not read: {error}.")
                 elif self.is_unanswered(path):
-                    self.notes.append(f"Not read, since it has no column of answers: {path}. `predict` can answer it.")
+                    self.notes.append(f"Not read, since it has no answers: {path}. `predict` can answer it.")
                 else:
                     refusals.append((meant, error))
         for split, paths in unsupported.items():  # they hold questions, and are refused where they are the only ones
@@ -112,3 +129,12 @@ class OwnSet(Reader):
         except ReelError:
             return False
         return True
+
+
+def _has_no_answers(rows: Iterator[Row]) -> bool:
+    """Whether every row's answer is empty, and none says that it is for test. A faulty row is reported later."""
+    try:
+        is_blank = (not row["answer"] and "split" not in row for _, row in rows)
+        return next(is_blank, False) and all(is_blank)
+    except ReelError:
+        return False

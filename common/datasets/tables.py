@@ -93,12 +93,20 @@ def _separated_rows(text: str, path: Path, columns: Columns, unread: list[str]) 
         number = 1
         try:
             for cells in reader:
+                if reader.line_num > number and _holds_whole_rows(cells, separator):
+                    raise csv.Error(f"a quotation takes in the rows up to line {reader.line_num}")
                 yield number, cells
                 number = reader.line_num + 1
         except csv.Error as error:
             raise ReelError(f"{path}, line {number}: {error}; check the quotation marks from here on") from None
 
     return _under_header(lines(), f"{path}, line", columns, unread)
+
+
+def _holds_whole_rows(cells: list[str], separator: str) -> bool:
+    """Whether a row of several lines is several rows, between two quotation marks that were meant as text."""
+    lines = separator.join(cells).split("\n")
+    return len(cells) > 1 and all(line.count(separator) >= len(cells) - 1 for line in lines)
 
 
 def _pass_over(part: str, headers: list[list[str]], path: Path, columns: Columns, unread: list[str]) -> None:

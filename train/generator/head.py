@@ -27,7 +27,7 @@ from ..videos import Videos
 from .batches import IGNORED, Prompt, StoryBatches, row_length
 from .decoding import DECODINGS, search
 from .network import InputEmbedder, log_probabilities, run_gpt2, visibility
-from .story import FEATURE_INPUTS, SIDE_INPUTS, Context, Segment, build_context, story_texts
+from .story import FEATURE_INPUTS, SIDE_INPUTS, Context, Segment, build_context, side_inputs, story_texts
 
 INPUTS = {"S": "subtitles", "M": "visual metadata", "V": "I3D features", "B": "box features", "C": "CLIP features"}
 QUESTION_STEP = 32  # a question's room is a multiple of this, so that most questions get the very same context
@@ -92,11 +92,8 @@ class GeneratorHead(Head):
             raise ReelError(
                 f"--blind reads only the question, and so not --inputs {config.inputs}: give one of the two"
             )
-        clips = dataset.clips.values()
-        held = {
-            "S": any(clip.subtitles for clip in clips),
-            "M": any(person.name or person.behavior or person.emotion for clip in clips for person in clip.people),
-        } | {letter: kind in (asked or cached) for letter, kind in FEATURE_INPUTS.items()}
+        held = side_inputs(dataset.clips.values())
+        held |= {letter: kind in (asked or cached) for letter, kind in FEATURE_INPUTS.items()}
         letters = [
             letter for letter in INPUTS if (held[letter] if config.inputs == "auto" else letter in config.inputs)
         ]

@@ -1,13 +1,13 @@
 """The generator's context: a video's rows, metadata and subtitles as one sequence, cut to fit."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
 from itertools import chain, groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from ...common.records import Subtitle
+from ...common.records import Clip, Subtitle
 from ..videos import Videos, spread
 
 
@@ -46,6 +46,16 @@ class Event(NamedTuple):
 class Context(NamedTuple):
     items: np.ndarray  # [L, 2]
     shortened: bool
+
+
+def side_inputs(clips: Collection[Clip]) -> dict[str, bool]:
+    """Whether any of the clips has subtitles (S), visual metadata (M) and boxes (B)."""
+    people = [person for clip in clips for person in clip.people]
+    return {
+        "S": any(clip.subtitles for clip in clips),
+        "M": any(person.name or person.behavior or person.emotion for person in people),
+        "B": any(person.box for person in people),
+    }
 
 
 def story_texts(videos: Videos, clip_ids: Iterable[str], inputs: str) -> list[str]:

@@ -24,7 +24,9 @@ TEXT_METRICS = {
     "wups0": "WUPS at 0",
     "wups9": "WUPS at 0.9",
 }
-UNKNOWN_OVERLAP: dict[str, Any] = dict.fromkeys(["seen_videos", "accuracy_unseen", "selection_videos"])
+UNKNOWN_OVERLAP: dict[str, Any] = dict.fromkeys(
+    ["seen_videos", "replaced_videos", "accuracy_unseen", "selection_videos"]
+)
 SEEN_COLUMNS = ("videos seen in training", "accuracy on unseen videos")
 MAX_GROUPS = 12  # shown; metrics.json has them all
 
@@ -100,10 +102,13 @@ def overlap(
     def among(known: set[str]) -> set[str]:
         return {question.video for question in questions if not known.isdisjoint(corpus.fingerprints(question))}
 
-    seen = among(set(training.train_videos))
+    trained = set(training.train_videos)
+    seen = among(trained)
+    replaced = {q.video for q in questions if not trained.isdisjoint(corpus.earlier_contents(q))} - seen
     unseen = [hit for question, hit in zip(questions, correct, strict=True) if question.video not in seen]
     return {
         "seen_videos": len(seen),
+        "replaced_videos": len(replaced),
         "accuracy_unseen": _percent(unseen) if unseen else None,
         "selection_videos": len(among(set(training.val_videos))),
     }
@@ -153,7 +158,7 @@ def seen_cells(metrics: dict[str, Any]) -> list[str]:
 
 
 def caveats(metrics: dict[str, Any]) -> list[str]:
-    """Why the scores may be better than those on new videos, a sentence each."""
+    """Why the scores may not be those of the run on new videos, a sentence each."""
     said, videos = [], metrics["videos"]
     if metrics["seen_videos"] is None:
         said.append("The run has no record of its training videos, so it may have seen these.")
@@ -161,6 +166,10 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
             said.append("Its own val split chose the epoch and fitted the calibration, so scores there are optimistic.")
     if seen := metrics["seen_videos"]:
         said.append(f"The run was trained on {seen:,} of these {videos:,} videos, so the scores are optimistic.")
+    if replaced := metrics.get("replaced_videos"):
+        said.append(f"The run was trained on {replaced:,} of these videos before their files changed.")
+    if lacking := metrics.get("lacking_inputs"):
+        said.append(f"The run was trained with {' and '.join(lacking)}, which these videos lack.")
     if chose := metrics["selection_videos"]:
         said.append(
             f"{chose:,} of these {videos:,} videos chose the epoch and fitted the calibration, "

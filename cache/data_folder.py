@@ -1,0 +1,74 @@
+"""The folder that a manifest describes: where it is now, and whether it has changed since."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from ..common.content import stamp
+from ..common.datasets.side_files import SIDE_SUFFIXES
+from ..common.files import file_digest, json_digest
+from ..common.records import Seen
+
+WITNESSES = 50  # videos looked at to tell a moved folder from a new one
+
+
+def folder_id(root: Path, first_root: str | None = None) -> str | None:
+    """Tells folders apart, even two at one path in different containers. None where the folder is not here.
+
+    With `first_root`, the id that the folder had when it stood there.
+    """
+    if not os.path.isdir(root):
+        return None
+    return json_digest([first_root or str(root.resolve()), root.stat().st_ino])[:8]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataFolder:
+    id: str
+    first_root: str  # where it stood when it got its id
+    recorded_root: Path
+    sources: Mapping[str, str]  # the hash of each file that was read
+
+    def is_at(self, root: Path) -> bool:
+        return folder_id(root, self.first_root) == self.id
+
+    def has_moved_to(self, root: Path, videos: Iterable[Seen]) -> bool:
+        """A moved folder keeps its inode. But a new one may get a deleted one's, so some file must agree too."""
+        if not self.is_at(root):
+            return False
+        if root.resolve() == self.recorded_root:
+            return True
+        for seen in islice(videos, WITNESSES):
+            with suppress(OSError):
+                if stamp(str(root / seen.path)) == (seen.size, seen.mtime):
+                    return True
+        with suppress(OSError):
+            present = self._present(root)
+            return len(self.changed_sources(root)) < len(present)
+        return False
+
+    def _present(self, root: Path) -> list[str]:
+        return [name for name in self.sources if os.path.isfile(root / name)]
+
+    def changed_sources(self, root: Path) -> list[str]:
+        """Raises OSError where one may not be read."""
+        return [name for name in self._present(root) if file_digest(root / name) != self.sources[name]]
+
+    def has_new_entries(self, root: Path, videos: Iterable[str], since: int) -> bool:
+        """Whether files came or went beside the question files or the videos at these paths.
+
+        Never while a question file is away: the folder would read as less than was recorded.
+        """
+        tables = (name for name in self.sources if not name.lower().endswith(SIDE_SUFFIXES))
+        if not all(os.path.isfile(root / name) for name in tables):
+            return False
+        folders = {"", *(path.rpartition("/")[0] for path in (*self.sources, *videos))}
+        try:
+            return any((root / folder).stat().st_mtime_ns >= since for folder in folders)
+        except FileNotFoundError:
+            return True
+        except OSError:
+            return False
