@@ -57,14 +57,15 @@ class DataFolder:
         """Raises OSError where one may not be read."""
         return [name for name in self._present(root) if file_digest(root / name) != self.sources[name]]
 
-    def has_new_entries(self, root: Path, videos: Iterable[str], since: int) -> bool:
-        """Whether files came or went beside the question files or the videos at these paths.
+    def question_files_away(self, root: Path) -> list[str]:
+        return [name for name in _question_files(self.sources) if not os.path.isfile(root / name)]
 
-        Never while a question file is away: the folder would read as less than was recorded.
-        """
-        tables = (name for name in self.sources if not name.lower().endswith(SIDE_SUFFIXES))
-        if not all(os.path.isfile(root / name) for name in tables):
-            return False
+    def has_new_questions(self, root: Path, sources: Iterable[str]) -> bool:
+        """Whether a reading of these files found other questions, and not only fewer."""
+        return any(name not in self.sources for name in _question_files(sources)) or bool(self.changed_sources(root))
+
+    def has_new_entries(self, root: Path, videos: Iterable[str], since: int) -> bool:
+        """Whether files came or went beside the question files or the videos at these paths."""
         folders = {"", *(path.rpartition("/")[0] for path in (*self.sources, *videos))}
         try:
             return any((root / folder).stat().st_mtime_ns >= since for folder in folders)
@@ -72,3 +73,7 @@ class DataFolder:
             return True
         except OSError:
             return False
+
+
+def _question_files(sources: Iterable[str]) -> list[str]:
+    return [name for name in sources if not name.lower().endswith(SIDE_SUFFIXES)]

@@ -38,6 +38,8 @@ class Log:
             self.without_receipts.update(part["videos"])
         else:
             self.without_receipts.difference_update(part.get("videos", ()))
+        for feature_set in part.get("dropped", ()):
+            self.stored.pop(feature_set, None)
         for feature_set, videos in part.get("stored", {}).items():
             self.stored.setdefault(feature_set, set()).update(videos)
         self.splits |= part.get("splits", {})

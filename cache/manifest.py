@@ -22,7 +22,7 @@ from .data_folder import DataFolder
 from .feature_set import open_feature_sets
 from .keys import feature_key, imported_key
 from .log import Log
-from .parts import LostPart, PartWriter, is_hidden, list_parts, number_of, read_part
+from .parts import LostPart, PartWriter, copies_of, is_hidden, list_parts, number_of, read_part
 from .spec import FeatureSpec
 
 ADDED_IN_FORMAT_2: dict[str, Any] = {"former": [], "unnamed": [], "aliases": {}, "faults": {}}
@@ -70,7 +70,8 @@ class Manifest:
         if likeliest and likeliest.spec.imported:
             return f"Run `cache import` again, as it was run for {self.name}."
         run = extract_command(self.cache, self.name, root, [likeliest.spec] if likeliest else [])
-        return f"Run `{run}`{'' if root else ', with --data if its folder is elsewhere'}; cached videos are not redone."
+        elsewhere = f" If its folder is elsewhere, add --data; if it has moved, then remove {self.folder}."
+        return f"Run `{run}`; cached videos are not redone.{'' if root else elsewhere}"
 
     def hidden_parts(self) -> list[Path]:
         """Those that this user or this version cannot read, and that may be sound."""
@@ -182,6 +183,7 @@ class Manifest:
             replaced=replaced,
             successors=self.log.successors,
             unnamed=() if self.fault else self.description["unnamed"],
+            unnamed_before=self._recorded_at() if not self.fault and self.description.get("format") == 1 else 0,
             elsewhere={} if self.splits else self._splits_elsewhere(),
         )
         dataset = read_dataset(self.name, root, {**(stand_ins or {}), **self.known_clips}, history)
@@ -190,12 +192,11 @@ class Manifest:
             dataset.notes.append(f"Read before, and now gone: {some(gone)}. The videos' features are kept.")
         return dataset
 
-    def _splits_elsewhere(self) -> dict[str, tuple[int | None, str]]:
-        found: dict[str, tuple[int | None, str]] = {}
+    def _splits_elsewhere(self) -> dict[str, tuple[Seen | None, str]]:
+        found: dict[str, tuple[Seen | None, str]] = {}
         for other in map(Manifest, sorted(self.folder.parent.glob("*/"), key=os.path.getmtime)):
             with suppress(ReelError):
-                sizes = {video: seen.size for video, seen in other.videos.items()}
-                found |= {video: (sizes.get(video), split) for video, split in other.splits.items()}
+                found |= {video: (other.videos.get(video), split) for video, split in other.splits.items()}
         return found
 
     def recorded_dataset(self) -> Dataset:
@@ -214,9 +215,13 @@ class Manifest:
         recorded = self.recorded_dataset()
         if not self._folder_has_changed():
             return recorded
+        away = self.data_folder.question_files_away(self.root)
         try:
             fresh = self.read_folder(self.root)
         except EmptyFolder:
+            return recorded
+        if away and not self.data_folder.has_new_questions(self.root, fresh.sources):
+            note(f"Using the recorded questions of {self.name}, since {self.root} no longer has {some(away)}.")
             return recorded
         if fresh.questions != recorded.questions:
             note("\n".join([f"The questions or videos in {self.root} have changed: using the new ones.", *fresh.notes]))
@@ -260,10 +265,14 @@ class Manifest:
                 news[name] = changes
         return news
 
+    def _recorded_at(self) -> int:
+        part = self.parts("questions")[-1]
+        return min((file.stat().st_mtime_ns for file in copies_of(part) if file.exists()), default=0)
+
     def _folder_has_changed(self) -> bool:
         try:
             changed = self.data_folder.changed_sources(self.root)
-            recorded_at = self.parts("questions")[-1].stat().st_mtime_ns
+            recorded_at = self._recorded_at()
         except OSError:  # another user's files; the cache alone is enough
             return False
         if self.is_here:

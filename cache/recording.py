@@ -9,6 +9,7 @@ from typing import Any
 from ..common.content import Contents
 from ..common.files import digest, file_digest
 from ..common.records import Clip, Dataset, Seen
+from .feature_set import FeatureSet
 from .keys import box_key
 from .manifest import Manifest
 from .parts import PartWriter, encode_part, mend_part
@@ -109,6 +110,11 @@ class ManifestWriter:
         noted = self.manifest.log.stored.get(spec.id, set()) - self._rehashed
         if spec.kind != "boxes" and (new := sorted(set(videos) - noted)):  # a box key changes with its boxes too
             self._pending["stored"][spec.id] = new
+
+    def note_if_dropped(self, features: FeatureSet) -> None:
+        """The user has removed a feature set's folder, so the rows that it had are not missed."""
+        if not os.path.isdir(features.folder) and self.manifest.log.stored.pop(features.spec.id, None):
+            self._pending["dropped"][features.spec.id] = True
 
     def note_import(self, feature_set: str) -> None:
         """Its keys are the ids that the videos have now."""

@@ -82,7 +82,7 @@ class Dataset:
     # What the reading found out about the folder, for the cache to remember:
     contents: dict[str, Seen] = field(default_factory=dict, compare=False)  # of the clips that may have a copy
     moved: dict[str, str] = field(default_factory=dict, compare=False)  # a video's id -> the id that it had before
-    unnamed: list[str] = field(default_factory=list, compare=False)  # videos that no question names
+    unnamed: list[str] = field(default_factory=list, compare=False)  # the paths of the videos that no question names
 
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions if question.split == name]

@@ -24,7 +24,8 @@ def frame_names(folder: Path) -> list[str]:
 
 def in_number_order(names: Iterable[str]) -> list[str]:
     """2.jpg before 10.jpg, and 0.25.jpg before 0.5.jpg, but 1.9.jpg before 1.10.jpg. A hyphen is never a minus."""
-    stems = {name: name.rpartition(".")[0] for name in sorted(names)}
+    # The 4 of clip.mp4.0.25 is no part of the number.
+    stems = {name: name.rpartition(".")[0].replace(".mp4.", ".mp4_") for name in sorted(names)}
     fractions = _fractions(stems.values())
     if fractions and not _are_counters(fractions):
         # natsort's own decimals would also take the dots of frame.10 and 12.00.01 for points.
@@ -61,8 +62,8 @@ def _are_counters(fractions: dict[tuple[str, int], set[str]]) -> bool:
     if all(len(group) > 2 and _evenly_spaced(list(map(int, group))) for group in telling):
         return True
     # A number that stays the same before every point belongs to the video's name, unless it is a clock's 0.
-    (_, whole), *others = fractions
-    return not others and whole != 0 and len(telling[0]) > 2
+    (name, whole), *others = fractions
+    return bool(name) and not others and whole != 0 and len(telling[0]) > 2
 
 
 def _as_decimals(group: set[str]) -> list[Fraction]:

@@ -85,6 +85,7 @@ class Share:
         self._request, self._manifest = request, manifest
         self._sets = {spec.kind: request.cache.feature_set(spec) for spec in request.specs}
         for features in self._sets.values():
+            manifest.note_if_dropped(features)
             features.mend()
         self._has_old_rows = any(shard.decoding < DECODING for found in self._sets.values() for shard in found.shards)
         self._misread: set[str] = set()  # the content of the videos that an earlier decoder got wrong

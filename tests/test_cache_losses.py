@@ -180,6 +180,9 @@ def test_a_trial_or_a_failed_video_is_no_loss(pets):
     (pets / "v1.mp4").write_text("broken")
     extract("pets", limit=5)
     assert not upkeep.verify(FeatureCache()).problems
+    shutil.rmtree(FeatureCache().path / "features")
+    extract("pets", limit=1)
+    assert not upkeep.verify(FeatureCache()).problems
 
 
 def test_a_deleted_shard_of_format_1_is_noticed(tmp_path):

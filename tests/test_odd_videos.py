@@ -245,6 +245,12 @@ def test_frames_are_in_the_order_of_their_numbers(tmp_path, stems):
     assert numbers(write_named(tmp_path, stems), len(stems.split())) == list(range(len(stems.split())))
 
 
+@pytest.mark.parametrize("stems", ["3.25 3.5 3.875", "12.12 12.4 12.76", "clip.mp4.0.25 clip.mp4.0.5 clip.mp4.1.0"])
+def test_uneven_times_within_a_second_and_after_a_videos_name(stems):
+    names = [f"{stem}.png" for stem in stems.split()]
+    assert in_number_order(reversed(names)) == names
+
+
 def test_times_and_counters_in_names_at_any_rate():
     chance = random.Random(0)
     for _ in range(100):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -138,12 +139,70 @@ def test_a_folder_that_was_moved_is_the_same_set_and_a_copy_is_pointed_out(pets,
     assert "0 done, 7 cached" in follow_advice(capsys.readouterr().err)
 
 
-def test_a_path_that_is_out_of_date_follows_its_video(pets):
+def test_a_longer_path_is_another_video(pets):
+    write_videos(pets, names := [f"videos/v{number}.mp4" for number in range(5)])
+    ask_about(pets / "questions.csv", names)
+    extract("pets")
+    shutil.rmtree(pets / "videos")
+    write_videos(pets, names := [f"week2/{name}" for name in names])
+    ask_about(pets / "questions.csv", names)
+    assert extract("pets") == Summary(done=5)
+    assert_own_features(pets, 5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("preview", ["v0.gif", "previews/v0.gif"])
+def test_a_preview_never_stands_in_for_its_deleted_video(pets, monkeypatch, version, preview):
+    make_set(pets, 5)
+    write_videos(pets, [preview])
+    own = features_of((pets / "v0.mp4").read_bytes())
+    time.sleep(0.02)  # for the file system's clock
+    with monkeypatch.context() as earlier:
+        if version == 1:
+            earlier.setattr("reelqa.cache.parts.encode_part", as_format_1)
+        extract("pets")
+    (pets / "v0.mp4").unlink()
+    assert extract("pets") == Summary(cached=5)
+    np.testing.assert_array_equal(FeatureCache().features()[next(iter(splits()))], own)
+
+
+def as_format_1(part):
+    known = {name: part[name] for name in ("root", "sources", "clips", "questions") if name in part}
+    return json.dumps({"format": 1} | (known or {"videos": part.get("videos", {})})).encode()
+
+
+def test_splits_survive_a_copy_of_the_folder_that_is_then_rearranged(pets):
+    write_videos(pets, names := [f"day{day}/{number}.mp4" for day in (1, 2) for number in range(30)])
+    ask_about(pets / "questions.csv", names)
+    extract("pets")
+    before = list(splits().values())
+    shutil.copytree(pets.rename("elsewhere"), pets / "clips", ignore=shutil.ignore_patterns("*.csv"))
+    ask_about(pets / "questions.csv", names)
+    extract("pets")
+    assert list(splits().values()) == before
+
+
+def test_question_files_that_replace_the_old_one_are_used(pets, capsys):
+    names = make_set(pets)
+    extract("pets")
+    before = splits()
+    (pets / "questions.csv").unlink()
+    assert splits() == before and "no longer has questions.csv" in capsys.readouterr().err
+    ask_about(pets / "train.csv", names[:10])
+    ask_about(pets / "test.csv", names[10:])
+    assert Counter(splits().values())["test"] == 10
+
+
+def test_a_path_that_is_out_of_date_follows_its_video(pets, small):
     write_videos(pets, names := [f"old/v{number}.mp4" for number in range(5)])
     ask_about(pets / "questions.csv", names)
     extract("pets")
     (pets / "old").rename(pets / "new")
-    assert extract("pets") == Summary(cached=5)
+    write_videos(pets, ["new/v2.mp4"])
+    assert extract("pets") == Summary(done=1, cached=4)
+    run = train(settings=small)
+    assert [row["video"] for row in predict(run, pets / "questions.csv")] == [f"new/v{n}" for n in range(5)]
+    assert Answerer.load(run).ask("old/v3", "what is it") == Answerer.load(run).ask("new/v3", "what is it")
     write_videos(pets, ["new/v1.mp4"])
     assert extract("pets") == Summary(done=1, cached=4)
     assert_own_features(pets, 5)
@@ -342,8 +401,9 @@ def test_predict_never_answers_about_another_video_of_the_same_name(run, pets, p
         FeatureCache().features("week-2")[place[:-4]], features_of((week / place).read_bytes())
     )
     (week / "theirs.csv").write_text(f"video,question\n{pets / 'v1.mp4'},what is it\n")
+    (pets / "v1.mp4").rename("kept.mp4")
     assert predict(run, week / "theirs.csv")[0]["video"] == "v1"
-    shutil.copy(pets / "v1.mp4", week / place)
+    shutil.copy("kept.mp4", week / place)
     assert predict(run, week / "questions.csv")[0]["video"] == "v1"
 
 

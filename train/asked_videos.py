@@ -10,6 +10,8 @@ from ..cache.data_folder import folder_id
 from ..common.content import content_key
 from ..common.datasets import READERS
 from ..common.datasets.folders import list_folder
+from ..common.datasets.questions import ASKED
+from ..common.datasets.tables import read_rows
 from ..common.datasets.videos import VideoNames, list_clips
 from ..common.errors import ReelError
 from ..common.files import is_readable
@@ -22,7 +24,9 @@ VIDEO_FOLDER = re.compile(r"videos?|clips?|gifs?|frames", re.I)  # searched too,
 class AskedVideos:
     """The videos that one file of questions names."""
 
-    def __init__(self, corpus: Corpus, questions: Path, run: Path) -> None:
+    def __init__(self, corpus: Corpus, questions: Path, run: Path, options: Sequence[object] = ()) -> None:
+        """`options` are the other words of the `predict` command, for advice."""
+        self._options = options
         self._corpus, self._questions, self._run = corpus, questions, run
         self._folder = questions.parent
         self._listing = list_folder(self._folder, DEPTH)
@@ -50,14 +54,16 @@ class AskedVideos:
         corpus, direct = self._corpus, self._listing.direct_path(name)
         if not (video := corpus.names.find(name, where) or corpus.names.find(direct, where)):
             return None
+        cached = corpus.dataset.root / corpus.dataset.clips[video].path
+        if Path(name) == cached:
+            return video
         if not (files := self._files(name)):
             return video if self._is_own_file else corpus.find_video(direct, where)
         if any(self._is_cached_video(video, file) for file in files):
             return video
-        cached = corpus.dataset.root / corpus.dataset.clips[video].path
         raise ReelError(
             f"{where}: {name!r} could be {files[0]} or {cached}, which {corpus.dataset.name} has and which is another "
-            f"video. For the first: {self.how_to_answer([name])} For the second, write its whole path."
+            f"video. For the first: {self.how_to_answer()} For the second, write its whole path."
         )
 
     def _is_cached_video(self, video: str, file: Path) -> bool:
@@ -68,20 +74,21 @@ class AskedVideos:
         seen = self._corpus.manifest.contents.remembered(clip)
         return seen is not None and content_key(str(file)) == seen.key
 
-    def how_to_answer(self, names: Sequence[str]) -> str:
+    def how_to_answer(self) -> str:
         """A sentence with the commands that answer the questions about new videos."""
         specs, cache = [found.spec for found in self._corpus.features], self._corpus.cache.path
         if any(spec.imported for spec in specs):
             return "the run's features were imported, so give each new video's path to `reelqa ask`."
-        files = [files[0].resolve() for files in map(self._files, names) if files]
-        if files:
+        meant = [self._files(name) for name in {row["video"] for _, row in read_rows(self._questions, ASKED)}]
+        if all(meant):
+            files = [candidates[0].resolve() for candidates in meant]
             # The file's own folder has the other videos that it names too.
             are_below = all(file.is_relative_to(self._folder.resolve()) for file in files)
             folder = self._folder if are_below else Path(os.path.commonpath([file.parent for file in files]))
             if self._would_extract(dataset := self._name_for(folder), folder, files):
-                predict = command(cache, "predict", self._run, self._questions, "--dataset", dataset)
+                predict = command(cache, "predict", self._run, self._questions, "--dataset", dataset, *self._options)
                 return f"run `{extract_command(cache, dataset, folder, specs)}`, then `{predict}`."
-        return "put them in a folder of their own with this file, and run this command on that copy."
+        return "put them in a folder of their own with a file of just their questions, and `predict` that file."
 
     def _would_extract(self, name: str, folder: Path, files: list[Path]) -> bool:
         """A folder's own question files may leave them out, or not be readable."""

@@ -10,7 +10,8 @@ from ..cache.advice import how_to_get
 from ..cache.keys import imported_key
 from ..common.datasets import video_names
 from ..common.datasets.files import some
-from ..common.datasets.videos import VideoNames, written_folder
+from ..common.datasets.finder import VideoFinder
+from ..common.datasets.videos import written_folder
 from ..common.errors import ReelError
 from ..common.files import is_readable, json_digest
 from ..common.records import Dataset, Question
@@ -50,8 +51,15 @@ class Corpus:
         return question._replace(shots=question.shots or self._scenes.get(question.video, ()))
 
     @cached_property
-    def names(self) -> VideoNames:
-        return video_names(self.dataset)
+    def names(self) -> VideoFinder:
+        return video_names(self.dataset, self.manifest.log.successors)
+
+    @cached_property
+    def _old_places(self) -> dict[str, list[Path]]:
+        places: dict[str, list[Path]] = {}
+        for old, new in self.manifest.log.successors.items():
+            places.setdefault(new, []).append(self.dataset.root / old)
+        return places
 
     def find_video(self, name: str, where: str) -> str | None:
         """The id of the cached video that a name from outside the set means. A path must lead to the set's own file."""
@@ -59,8 +67,12 @@ class Corpus:
         if video is None or not (folder := written_folder(name)):
             return video
         place = self.dataset.root / self.dataset.clips[video].path
-        is_its_ending = f"/{written_folder(str(place))}".casefold().endswith(f"/{folder}".casefold())
-        if not (is_its_ending or os.path.realpath(folder) == os.path.realpath(place.parent)):
+
+        def leads_to(path: Path) -> bool:
+            is_its_ending = f"/{written_folder(str(path))}".casefold().endswith(f"/{folder}".casefold())
+            return is_its_ending or os.path.realpath(folder) == os.path.realpath(path.parent)
+
+        if not any(map(leads_to, [place, *self._old_places.get(video, ())])):
             raise ReelError(f"{where}: {name}: no such file. If you mean the cached {place}, give its id, {video}.")
         return video
 

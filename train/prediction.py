@@ -128,11 +128,12 @@ def predict(
             raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
     run = Run.open(run)
     corpus = run_corpus(run, FeatureCache(cache), dataset)
-    videos = AskedVideos(corpus, Path(questions), run.folder)
+    options = [word for flag, value in (("--out", out), ("--decoding", decoding)) if value for word in (flag, value)]
+    videos = AskedVideos(corpus, Path(questions), run.folder, options)
     asked = [corpus.with_shots(question) for question in read_questions(Path(questions), videos.find)]
     if not skip_missing:
-        new = sorted({clip for question in asked for clip in question.clip_ids} - corpus.dataset.clips.keys())
-        corpus.require_features(asked, f"For new videos: {videos.how_to_answer(new)}" if new else "")
+        new = any(clip not in corpus.dataset.clips for question in asked for clip in question.clip_ids)
+        corpus.require_features(asked, f"For new videos: {videos.how_to_answer()}" if new else "")
     if lacking := lacking_inputs(run, corpus, asked):
         note(f"{run.folder} was trained with {' and '.join(lacking)}, which these videos lack.")
     rows = list(map(row, asked, answer_all(run, run.load(device), corpus, asked, decoding)))

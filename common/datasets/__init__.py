@@ -1,26 +1,29 @@
 """Data set readers: from a folder as people download or make it to a `Dataset`."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
+from ..content import Contents
 from ..errors import ReelError
 from ..records import Clip, Dataset
 from .activitynet import ActivityNet
 from .check import check_dataset
 from .dramaqa import DramaQa
 from .files import some
+from .finder import VideoFinder
 from .history import History
 from .msrvtt import Msrvtt
 from .msvd import Msvd
 from .nextqa import NextQa
-from .own import EmptyFolder, OwnSet
+from .own import OwnSet
 from .people import read_people
 from .questions import read_questions
-from .reader import Reader
+from .reader import EmptyFolder, Reader
 from .side_files import clip_beside, find_clips
 from .subtitles import read_subtitles
 from .tgif import Tgif
-from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES, VideoNames
+from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES
 
 __all__ = [
     "FRAME_SUFFIXES",
@@ -72,9 +75,10 @@ def read_dataset(
     return reader_of(name)(name, root, known or {}, history or History()).read()
 
 
-def video_names(dataset: Dataset) -> VideoNames:
-    """Finds a data set's videos by any name that its own question files could use."""
-    return VideoNames(dataset.clips, lambda name: reader_of(dataset.name).spellings(name, dataset.aliases))
+def video_names(dataset: Dataset, successors: Mapping[str, str] | None = None) -> VideoFinder:
+    """Finds a data set's videos by any name that its own question files could use, or could before a move."""
+    spellings = partial(reader_of(dataset.name).spellings, aliases=dataset.aliases)
+    return VideoFinder(dataset.clips, {}, History(successors=successors or {}), Contents(dataset.root, {}), spellings)
 
 
 def layout(name: str) -> str:

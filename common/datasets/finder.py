@@ -1,9 +1,10 @@
 """Following a name to its video in a folder whose videos may have been moved or deleted since it was last read."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from posixpath import dirname
+from posixpath import basename, dirname, join
 
 from ..content import Contents
 from ..errors import ReelError
@@ -34,8 +35,10 @@ class VideoFinder:
         self.doubts: dict[str, ReelError] = {}  # new files that may be a video that is gone, or another one
         left = set(self.moved.values())
         self._gone = {id: clip for id, clip in known.items() if id not in found and id not in left}
-        self._were_there = {*known, *history.unnamed, *self.moved}
-        self._folder_moves = {(dirname(old), dirname(new)) for new, old in self.moved.items()}
+        self._folder_moves: dict[str, set[str]] = {}  # where each folder's videos have gone
+        for new, old in self.moved.items():
+            self._folder_moves.setdefault(dirname(old), set()).add(dirname(new))
+        self._were_there = {*known, *self.moved, *self._bystanders()}
         self._routes: dict[str, set[str]] = {}  # for a new file, the folders in the names that led to it
 
     def _unchanged_moves(self) -> dict[str, str]:
@@ -46,6 +49,19 @@ class VideoFinder:
         namesakes = [clip for clip in self._found.values() if loose_stem(clip.id) in stems] if gone else []
         places = {(loose_stem(id), seen.key): id for id, seen in self._contents.recognise(namesakes).items()}
         return {new: old for old, key in gone.items() if (new := places.get((loose_stem(old), key)))}
+
+    def _bystanders(self) -> list[str]:
+        """The videos that were in the folder at the last reading, though no question named them."""
+        paths, since = set(self._history.unnamed), self._history.unnamed_before
+        destinations = set().union(*self._folder_moves.values())
+
+        def is_older(clip: Clip) -> bool:
+            with suppress(OSError):
+                return dirname(clip.id) not in destinations and os.stat(self._contents.path(clip)).st_ctime_ns < since
+            return False
+
+        unknown = [clip for clip in self._found.values() if clip.id not in self._known] if self._gone else []
+        return [clip.id for clip in unknown if clip.path in paths or (since and is_older(clip))]
 
     @cached_property
     def _before(self) -> VideoNames:
@@ -80,23 +96,36 @@ class VideoFinder:
 
     def _gone_or_arrived(self, gone: Clip, name: str, where: str) -> str:
         """For a name that meant a video which is gone, and may fit a new file too."""
-        if _spells_out(name, gone.id) or not (arrival := self._arrivals.find(name, where)):
+        if not (arrival := self._arrival_for(gone, name, where)):
             return gone.id
         self._routes.setdefault(arrival, set()).add(written_folder(name))
         old_folder, new_folder = dirname(gone.id), dirname(arrival)
         is_content_unknown = gone.id not in self._contents.seen  # its features were imported
-        if is_content_unknown or old_folder == new_folder or (old_folder, new_folder) in self._folder_moves:
+        if is_content_unknown or new_folder in (old_folder, *self._folder_moves.get(old_folder, ())):
             self.moved[arrival] = gone.id
         elif not _spells_out(name, arrival):
+            old, new = gone.path, self._found[arrival].path
             self.doubts[arrival] = ReelError(
-                f"{where}: {name!r} could be {gone.path}, which was extracted and is gone, or "
-                f"{self._found[arrival].path}, which has other content. Write its whole path, with ./ in front."
+                f"{where}: {name!r} could be {old}, which was extracted and is gone, or {new}, with other content. "
+                f"Write ./{new} for the new file, or ./{old} to go on with the features of the old one."
             )
         return arrival
 
+    def _arrival_for(self, gone: Clip, name: str, where: str) -> str | None:
+        """The new file that a name may mean in place of the video that is gone."""
+        for folder in sorted(self._folder_moves.get(dirname(gone.id), ())):
+            if (beside_the_others := join(folder, basename(gone.id))) in self._arrivals.clips:
+                return beside_the_others
+        if not _spells_out(name, gone.id):
+            return self._arrivals.find(name, where)
+        # week2/videos/a.mp4 spells out the folder of videos/a.mp4 too, but means the file that has all of it.
+        deeper = (clip.id for clip in self._arrivals.candidates(name) if len(dirname(clip.id)) > len(dirname(gone.id)))
+        return next((video for video in deeper if _spells_out(name, video)), None)
+
     def newcomers(self) -> list[str]:
-        """New files that were taken for a video that is gone, though other questions tell the two apart."""
-        return [video for video in (*self.moved, *self.doubts) if len(self._routes.get(video, ())) > 1]
+        """The paths of new files that were taken for a video that is gone, though the questions tell them apart."""
+        disputed = (video for video in (*self.moved, *self.doubts) if len(self._routes.get(video, ())) > 1)
+        return [self._found[video].path for video in disputed]
 
     def every_video(self) -> list[str]:
         """The videos of a set without questions: those found, and those gone that have not turned up elsewhere."""

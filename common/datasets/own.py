@@ -9,7 +9,7 @@ from ..records import SPLITS, Clip, Question
 from .columns import NoSuchColumns, Unsupported, unread_notes
 from .files import some
 from .questions import ANSWERED, ASKED
-from .reader import Reader
+from .reader import EmptyFolder, Reader
 from .side_files import SIDE_SUFFIXES, SideFiles
 from .splits import SPLIT_WORDS, split_named
 from .tables import Row, read_rows
@@ -17,10 +17,6 @@ from .videos import list_clips, without_extension
 
 # A file with such a name is meant to hold questions, so it is an error if it cannot be read as that.
 QUESTION_FILE = re.compile(rf"(?:[\W_]|{'|'.join(SPLIT_WORDS)}|questions?|answers|qa|set)+", re.I)
-
-
-class EmptyFolder(ReelError):
-    """There is nothing to read."""
 
 
 class OwnSet(Reader):

@@ -22,6 +22,10 @@ from .tables import TABLE_SUFFIXES, Row, read_rows
 from .videos import VIDEO_SUFFIXES, plain_number, stem, without_extension
 
 
+class EmptyFolder(ReelError):
+    """There is nothing to read."""
+
+
 class Reader:
     """One reading of one folder. As it stands it reads a published set whose videos are known by their file's stem."""
 
@@ -77,7 +81,7 @@ class Reader:
             faults=self.faults,
             contents=contents,
             moved=moved,
-            unnamed=sorted(self.found.keys() - clips.keys()),
+            unnamed=sorted(clip.path for id, clip in self.found.items() if id not in clips),
         )
 
     def recorded_splits(self, questions: list[Question], keys: Mapping[str, str]) -> dict[str, str]:
@@ -87,23 +91,29 @@ class Reader:
         current = [(seen, history.splits[video]) for video, seen in history.videos.items() if video in history.splits]
         for seen, split in (*current, *history.replaced):
             by_content.setdefault(seen.key, set()).add(split)
-        recorded = {}
-        for video in {question.video for question in questions}:
+        recorded, videos = {}, {question.video for question in questions}
+        for video in videos:
             by_name = history.splits.get(video) or history.splits.get(self.finder.moved.get(video, ""))
             of_copies = by_content.get(keys.get(video, ""))
             if of_copies and by_name not in of_copies:
                 recorded[video] = min(of_copies, key=SPLITS.index)
-            elif own := by_name or self.split_elsewhere(video):
-                recorded[video] = own
-        return recorded
+            elif by_name:
+                recorded[video] = by_name
+        return recorded | self.splits_elsewhere(videos - recorded.keys())
 
-    def split_elsewhere(self, video: str) -> str | None:
-        """Its split in the folder that this one may be a copy of. The size tells enough, and saves hashing them all."""
-        size, split = self.history.elsewhere.get(video, (None, None))
-        if size is not None and video in self.found:
+    def splits_elsewhere(self, videos: set[str]) -> dict[str, str]:
+        """Their splits in the folder that this one may be a copy of. Name and size tell enough, and save hashing."""
+        elsewhere, splits = self.history.elsewhere, {}
+        for video in videos & elsewhere.keys():
+            seen, split = elsewhere[video]
             with suppress(OSError):
-                return split if stamp(self.contents.path(self.found[video]))[0] == size else None
-        return split
+                if not (seen and video in self.found) or stamp(self.contents.path(self.found[video]))[0] == seen.size:
+                    splits[video] = split
+        theirs = [(seen, split) for seen, split in elsewhere.values() if seen]
+        by_content = {seen.key: split for seen, split in sorted(theirs, key=lambda pair: -SPLITS.index(pair[1]))}
+        renamed = [self.found[video] for video in (videos - splits.keys()) & self.found.keys()] if theirs else []
+        now = Contents(self.root, self.contents.seen, (seen for seen, _ in theirs)).recognise(renamed)
+        return splits | {video: by_content[seen.key] for video, seen in now.items() if seen.key in by_content}
 
     def held_out(self, given: set[str]) -> tuple[str, ...]:
         return ("val",)
@@ -175,7 +185,7 @@ class Reader:
             }
             if any(files.values()):
                 return files
-        raise self.misshapen("no question files were found")
+        raise EmptyFolder(self.misshapen("no question files were found"))
 
     def questions(self) -> list[Question]:
         questions = []
