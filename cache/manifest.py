@@ -182,6 +182,7 @@ class Manifest:
             splits=self.splits,
             replaced=replaced,
             successors=self.log.successors,
+            had_questions=bool(self.fault or self.description["questions"] or not self.clips),
             unnamed=() if self.fault else self.description["unnamed"],
             unnamed_before=self._recorded_at() if not self.fault and self.description.get("format") == 1 else 0,
             elsewhere={} if self.splits else self._splits_elsewhere(),

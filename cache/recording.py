@@ -113,7 +113,8 @@ class ManifestWriter:
 
     def note_if_dropped(self, features: FeatureSet) -> None:
         """The user has removed a feature set's folder, so the rows that it had are not missed."""
-        if not os.path.isdir(features.folder) and self.manifest.log.stored.pop(features.spec.id, None):
+        if features.spec.id in self.manifest.log.stored and not os.path.isdir(features.folder):
+            del self.manifest.log.stored[features.spec.id]
             self._pending["dropped"][features.spec.id] = True
 
     def note_import(self, feature_set: str) -> None:

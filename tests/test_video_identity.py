@@ -236,6 +236,20 @@ def test_a_new_file_that_may_be_a_deleted_video_or_another_is_not_guessed_at(pet
     np.testing.assert_array_equal(FeatureCache().features()["v0"], own)
 
 
+def test_nor_is_one_that_arrived_before_there_were_questions(pets):
+    write_videos(pets, ["v0.mp4"])
+    extract("pets")
+    (pets / "v0.mp4").unlink()
+    write_videos(pets, ["clips/v0.mp4"])
+    extract("pets")
+    ask_about(pets / "questions.csv", ["v0"])
+    with pytest.raises(ReelError, match="Write ./clips/v0.mp4 for that file"):
+        extract("pets")
+    ask_about(pets / "questions.csv", ["./clips/v0.mp4"])
+    assert extract("pets") == Summary(cached=1)
+    assert_own_features(pets, 1)
+
+
 def test_what_a_training_video_once_was_never_becomes_a_test_video(pets):
     names = make_set(pets, 60)
     extract("pets")

@@ -97,6 +97,10 @@ class VideoFinder:
     def _gone_or_arrived(self, gone: Clip, name: str, where: str) -> str:
         """For a name that meant a video which is gone, and may fit a new file too."""
         if not (arrival := self._arrival_for(gone, name, where)):
+            # With no questions to tell by, the last reading took a moved and changed video for a second one.
+            if not (self._history.had_questions or _spells_out(name, gone.id)):
+                for namesake in self._present.candidates(name)[:1]:
+                    raise _ambiguous(name, where, gone, namesake)
             return gone.id
         self._routes.setdefault(arrival, set()).add(written_folder(name))
         old_folder, new_folder = dirname(gone.id), dirname(arrival)
@@ -104,11 +108,7 @@ class VideoFinder:
         if is_content_unknown or new_folder in (old_folder, *self._folder_moves.get(old_folder, ())):
             self.moved[arrival] = gone.id
         elif not _spells_out(name, arrival):
-            old, new = gone.path, self._found[arrival].path
-            self.doubts[arrival] = ReelError(
-                f"{where}: {name!r} could be {old}, which was extracted and is gone, or {new}, with other content. "
-                f"Write ./{new} for the new file, or ./{old} to go on with the features of the old one."
-            )
+            self.doubts[arrival] = _ambiguous(name, where, gone, self._found[arrival])
         return arrival
 
     def _arrival_for(self, gone: Clip, name: str, where: str) -> str | None:
@@ -130,10 +130,18 @@ class VideoFinder:
     def every_video(self) -> list[str]:
         """The videos of a set without questions: those found, and those gone that have not turned up elsewhere."""
         for clip in self._gone.values():
-            with suppress(ReelError):  # several new files have its name, so it is none of them
+            with suppress(ReelError):  # without a question, nothing says which of its namesakes it is
                 self._gone_or_arrived(clip, clip.path.rpartition("/")[2], "")
         left = set(self.moved.values())
         return [*(id for id in self._gone if id not in left), *self._found]
+
+
+def _ambiguous(name: str, where: str, gone: Clip, present: Clip) -> ReelError:
+    old, new = gone.path, present.path
+    return ReelError(
+        f"{where}: {name!r} could be {old}, which was extracted and is gone, or {new}, with other content. "
+        f"Write ./{new} for that file, or ./{old} to go on with the features of the old one."
+    )
 
 
 def _spells_out(name: str, video: str) -> bool:
