@@ -97,6 +97,15 @@ def test_intervals_cover_the_truth(monkeypatch, sizes, truth):
     assert np.mean(covered) >= 0.91
 
 
+def test_thirty_videos_of_many_questions_get_about_students_interval():
+    random, videos = np.random.default_rng(0), np.repeat(np.arange(30), 25)
+    one = random.random(len(videos)) < 0.3
+    other = one ^ (random.random(len(videos)) < 0.1)
+    leads = np.bincount(videos, 1.0 * one - other) / 25
+    found = paired_interval(one, other, videos)
+    assert found.high - found.low == pytest.approx(2 * 100 * 2.045 * leads.std(ddof=1) / 30**0.5, rel=0.07)
+
+
 def test_a_hundred_ordinary_videos_get_the_plain_percentile_interval():
     random = np.random.default_rng(1)
     sizes = random.integers(1, 40, 100)

@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 2000
-# Resampling shows only the spread that the videos happen to have. Below any of these, that is too little to go by.
-ENOUGH_VIDEOS = 100
-ENOUGH_EFFECTIVE = 50  # Kish's effective number: a video with most of the questions leaves the others little say
+NORMAL_BOUND = 1.96
+# Resampling shows only the spread that the videos happen to have. Below either of these, that is too little to go by.
+ENOUGH_EFFECTIVE = 10  # Kish's effective number: a video with most of the questions leaves the others little say
 ENOUGH_VARIED = 10  # videos whose score is not the commonest one
+# Below either of these, that spread is itself uncertain.
+MANY_VIDEOS = 100
+MANY_EFFECTIVE = 50
 
 Scores = Sequence[float] | np.ndarray  # one a question, from 0 to 1
 
@@ -41,11 +44,19 @@ def _interval(values: np.ndarray, videos: Sequence[str], lowest: float) -> Inter
     effective = counts.sum() ** 2 / np.square(counts).sum()
     _, alike = np.unique((sums / counts).round(9), return_counts=True)
     varied = len(counts) - alike.max()
-    if len(counts) >= ENOUGH_VIDEOS and effective >= ENOUGH_EFFECTIVE and varied >= ENOUGH_VARIED:
-        low, high = _percentile_bounds(sums, counts)
-    else:
+    mean = sums.sum() / counts.sum()
+    if effective < ENOUGH_EFFECTIVE or varied < ENOUGH_VARIED:
         low, high = _cautious_bounds(sums, counts, lowest)
-    return Interval(100 * float(sums.sum() / counts.sum()), 100 * float(low), 100 * float(high))
+    else:
+        low, high = _percentile_bounds(sums, counts)
+        if len(counts) < MANY_VIDEOS or effective < MANY_EFFECTIVE:
+            low, high = np.clip(mean + _widening(effective) * (np.array([low, high]) - mean), lowest, 1)
+    return Interval(100 * float(mean), 100 * float(low), 100 * float(high))
+
+
+def _widening(videos: float) -> float:
+    """Student's t over the normal bound, by the first term of its series, and the jackknife's correction for bias."""
+    return (1 + (NORMAL_BOUND**2 + 1) / (4 * (videos - 1))) * videos / (videos - 1)
 
 
 def _percentile_bounds(sums: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
