@@ -148,7 +148,7 @@ class Manifest:
 
     @cached_property
     def former_clips(self) -> dict[str, Clip]:
-        """Those that no question names any more, and those that have lost their boxes, as they last were."""
+        """Those that no question names any more, as they last were."""
         return _clips(self.description["former"])
 
     @cached_property

@@ -43,11 +43,11 @@ def verify(cache: FeatureCache) -> Verdict:
     for found in sets:
         verdict.intact += sum(key in found for key in found.index)
         verdict.untested += [f"cannot read {path}: {cause}" for path, cause in found.unreadable.items()]
-        verdict.problems += _lost_with_receipt(found, sound)
+        verdict.problems += _lost_without_trace(found, sound)
         verdict.problems += _lost_rows(found, sound)
     if not closed_sets and not any(found.unreadable for found in sets):
         for manifest in sound:
-            verdict.problems += _lost_without_receipt(manifest, sets)
+            verdict.problems += _lost_from_format_1(manifest, sets)
     return verdict
 
 
@@ -88,9 +88,14 @@ def _lost_rows(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
             yield f"{path}: {'some rows are damaged' if path.exists() else 'missing'}.{''.join(effects)}"
 
 
-def _lost_with_receipt(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
+def _known_keys(found: FeatureSet) -> set[str]:
+    """Those that a shard or a receipt names."""
+    return {*found.index, *(key for keys in found.receipts().values() for key in keys)}
+
+
+def _lost_without_trace(found: FeatureSet, manifests: list[Manifest]) -> Iterator[str]:
     """The videos that had rows here, and of which no file knows: as after a copy of the cache that was cut short."""
-    known = {*found.index, *(key for keys in found.receipts().values() for key in keys)}
+    known = _known_keys(found)
     for manifest in manifests if not (found.unreadable or found.damaged) else ():
         stored = manifest.log.stored.get(found.spec.id, set()) & manifest.clips.keys()
         keys = manifest.keys(found.spec, {video: manifest.clips[video] for video in stored}, manifest.videos)
@@ -110,15 +115,15 @@ def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]
     return videos
 
 
-def _lost_without_receipt(manifest: Manifest, sets: list[FeatureSet]) -> Iterator[str]:
+def _lost_from_format_1(manifest: Manifest, sets: list[FeatureSet]) -> Iterator[str]:
     """Format 1 does not say what was stored. But it hashed a video only in order to extract it."""
     unconfirmed = manifest.log.without_receipts.difference(*manifest.log.stored.values())
     clips = {video: manifest.clips[video] for video in unconfirmed & manifest.clips.keys()}
     lacking = set(clips)
     for found in sets if clips else ():
-        had = {*found.index, *(key for keys in found.receipts().values() for key in keys)}
+        known = _known_keys(found)
         keys = manifest.keys(found.spec, clips, manifest.videos)
-        lacking -= {video for video, key in keys.items() if key in had}
+        lacking -= {video for video, key in keys.items() if key in known}
     if lacking:
         yield (
             f"{manifest.ref}: {len(lacking):,} videos have no features ({some(sorted(lacking))}): "

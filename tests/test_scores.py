@@ -33,7 +33,9 @@ def test_scores_by_hand():
         said("cat", classifier="cat"),
         None,
     ]
-    training = TrainingSet(train_videos=[], val_videos=[], commonest_answer="cat", commonest_by_type={"who": "man"})
+    training = TrainingSet(
+        train_videos=[], val_videos=[], content_digest="", commonest_answer="cat", commonest_by_type={"who": "man"}
+    )
     metrics = score(questions, predictions, training.guesses(questions), ["cat", "dog", "man"])
     assert [metrics[name] for name in ("accuracy", "top5", "coverage", "missing_features")] == [25, 50, 75, 1]
     assert metrics["estimates"] == {"classifier": 50, "one_step": 0, "all_steps": 25}

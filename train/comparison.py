@@ -1,7 +1,6 @@
 """`compare`: runs side by side, with intervals, paired differences and the spread over seeds."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..cache import FeatureCache
+from ..cache.advice import command
 from ..common.errors import ReelError
 from .evaluation import current_scores
 from .exam import GREEDY, Exam, folder_name, model_digest, read_metrics, read_results
@@ -146,7 +146,9 @@ class Request:
         return True
 
     def _command(self, dataset: str) -> str:
-        options = {"--dataset": dataset, "--split": self.split, "--decoding": self.decoding, "--cache": self.cache.path}
-        words = ["reelqa", "compare", *(str(run.folder) for run in self.runs)]
+        options = {"--dataset": dataset, "--split": self.split, "--decoding": self.decoding}
+        words = ["compare", *(str(run.folder) for run in self.runs)]
         words += [str(word) for option, value in options.items() if value for word in (option, value)]
-        return shlex.join(words + ["--skip-missing"] * self.skip_missing)
+        if self.skip_missing:
+            words.append("--skip-missing")
+        return command(self.cache.path, *words)

@@ -1,12 +1,12 @@
 """Which run `--resume` goes on with, and what the command may change in it."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..cache import FeatureCache
+from ..cache.advice import command
 from ..common.errors import ReelError
 from .heads import HEADS
 from .loop import finished_epochs
@@ -56,7 +56,7 @@ def resumed_config(run: Run, given: Mapping[str, Any], cache: FeatureCache) -> A
 
 def _command(run: Run, config: Any, cache: FeatureCache) -> str:
     """What trains a new run like this one, with these settings."""
-    words = ["reelqa", "train", "--head", run.head, "--recipe", run.recipe, "--dataset", run.dataset]
+    words = ["train", "--head", run.head, "--recipe", run.recipe, "--dataset", run.dataset]
     if run.features:
         words += ["--features", ",".join(spec.id for spec in run.features)]
     usual = HEADS[run.head].recipes[run.recipe]
@@ -65,4 +65,4 @@ def _command(run: Run, config: Any, cache: FeatureCache) -> str:
             words += ["--set", f"{name}={value}"]
     if run.skip_missing:
         words.append("--skip-missing")
-    return shlex.join([*words, "--cache", str(cache.path)])
+    return command(cache.path, *words)

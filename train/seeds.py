@@ -35,10 +35,11 @@ def seed_groups(runs: Sequence[Run], decoding: str | None) -> list[list[Run]]:
     families: dict[str, list[Run]] = {}
     for run in runs:
         families.setdefault(_identity(run, {"seed", *incidental}), []).append(run)
+    divided = {family for family, members in families.items() if _varies_within_a_seed(members)}
     groups: dict[str, list[Run]] = {}
     for run in runs:
         family = _identity(run, {"seed", *incidental})
-        model = _identity(run, {"seed"}) if _varies_within_a_seed(families[family]) else family
+        model = _identity(run, {"seed"}) if family in divided else family
         groups.setdefault(model, []).append(run)
     return [sorted(group, key=lambda run: (run.settings["seed"], run.folder)) for group in groups.values()]
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
@@ -18,9 +18,9 @@ FILE = "training_set.json"
 class TrainingSet:
     train_videos: list[str]  # see `Corpus.fingerprints`
     val_videos: list[str]  # they chose the epoch and fitted the calibration
-    content_digest: str = ""  # see `Corpus.content_digest`
-    commonest_answer: str = ""
-    commonest_by_type: dict[str, str] = field(default_factory=dict)
+    content_digest: str  # see `Corpus.content_digest`
+    commonest_answer: str
+    commonest_by_type: dict[str, str]
 
     @classmethod
     def of(cls, corpus: Corpus) -> Self:

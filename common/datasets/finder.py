@@ -98,9 +98,9 @@ class VideoFinder:
         """For a name that meant a video which is gone, and may fit a new file too."""
         if not (arrival := self._arrival_for(gone, name, where)):
             # With no questions to tell by, the last reading took a moved and changed video for a second one.
-            if not (self._history.had_questions or _spells_out(name, gone.id)):
-                for namesake in self._present.candidates(name)[:1]:
-                    raise _ambiguous(name, where, gone, namesake)
+            is_settled = self._history.had_questions or _spells_out(name, gone.id)
+            if not is_settled and (namesakes := self._present.candidates(name)):
+                raise _ambiguous(name, where, gone, namesakes[0])
             return gone.id
         self._routes.setdefault(arrival, set()).add(written_folder(name))
         old_folder, new_folder = dirname(gone.id), dirname(arrival)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from ..errors import ReelError
+from ..files import is_readable
 from ..progress import note
 from ..records import Clip
 from .columns import unread_notes
@@ -93,7 +94,7 @@ class SideFiles:
 
     def sources(self) -> list[str]:
         """The files to watch for changes. A faulty one is among them, so that mending it is noticed."""
-        return [path for path in self._chosen if path not in self.failures or os.access(self.root / path, os.R_OK)]
+        return [path for path in self._chosen if path not in self.failures or is_readable(self.root / path)]
 
     def faults(self) -> dict[str, str]:
         """For each field of the clips that a faulty file left empty, the first such fault."""
