@@ -109,7 +109,7 @@ answerer_options = options(
 
 def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Take the settings' flags out of a command's options."""
-    from reelqa.train.config import read_settings
+    from reelqa.train.heads.config import read_settings
 
     config, changes = given.pop("config"), given.pop("changes")
     for name in ("epochs", "seed", "inputs", "blind"):

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from harness import Row, Setup, seconds
 from materials import notes, scenery, vit_l_14
-from plain_i3d import PlainI3D
 from safetensors.torch import save_file
 
 from reelqa.cache import FeatureSpec
-from reelqa.extract.backbones import Backbone, has_fp8, pick_devices
+from reelqa.extract.networks.plain_i3d import PlainI3D
+from reelqa.extract.pipeline.model_runner import ModelRunner, has_fp8, pick_devices
 from reelqa.extract.specs import boxes_spec, clip_spec, find_weights, i3d_spec
 
 CLIP_FLOPS = 162e9  # ViT-L/14, one frame
@@ -43,7 +43,7 @@ def ours(
 ) -> tuple[dict, str]:
     """A row's figures for the product's backbone, and its agreement with the `exact` fp32 features."""
     before = torch.cuda.memory_allocated() if pixels.is_cuda else 0
-    backbone = Backbone(spec, find_weights(spec), pick_devices(setup.device)[0], precision)
+    backbone = ModelRunner(spec, find_weights(spec), pick_devices(setup.device)[0], precision)
     if pixels.is_cuda:
         torch.cuda.reset_peak_memory_stats()
     figures = {"ours": rate(setup, backbone, pixels)}

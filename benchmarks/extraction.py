@@ -15,10 +15,10 @@ from materials import TINY_VIT, copies, make_video, notes, random_clip, samples,
 
 from reelqa.cache import FeatureCache, Rows
 from reelqa.common.datasets import read_dataset
-from reelqa.extract.decoders import has_nvdec
+from reelqa.extract.decode.video import DecodeOptions
+from reelqa.extract.pipeline.decoder_pool import has_nvdec
+from reelqa.extract.pipeline.decoder_worker import decode
 from reelqa.extract.specs import clip_spec
-from reelqa.extract.video import Means
-from reelqa.extract.worker import decode
 
 MANY = 40_000
 
@@ -77,7 +77,7 @@ def decoding(setup: Setup) -> Iterator[Row]:
     settings = {"clip": {"frames": 16, "size": 224, "interpolation": "bicubic", "fit": "shortest"}}
 
     def ours(path: Path) -> None:
-        decode(str(path), settings, (), lambda message: None, Means())
+        decode(str(path), settings, (), lambda message: None, DecodeOptions())
 
     def in_order(path: Path) -> None:
         np.stack([crop(frame) for frame in sixteen_frames(path)])

@@ -21,14 +21,14 @@ from reelqa.common.device import pick_device
 from reelqa.common.progress import note
 from reelqa.common.records import Question
 from reelqa.common.table import table
-from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion.grounded import GroundedConfig
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.loop import Position, run_epoch
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.data.videos import Videos
+from reelqa.train.data.vocabulary import count_answers
+from reelqa.train.engine.loop import Position, run_epoch
+from reelqa.train.engine.step import Stepper
+from reelqa.train.heads.diffusion.grounded import GroundedConfig
+from reelqa.train.heads.diffusion.head import DiffusionHead
 from reelqa.train.scoring.bootstrap import paired_interval
-from reelqa.train.step import Stepper
-from reelqa.train.videos import Videos
-from reelqa.train.vocabulary import count_answers
 
 FOLDS = 5
 TRAINED = {

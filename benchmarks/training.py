@@ -13,13 +13,13 @@ from made_up import gpt2_base, make_cache, roberta_base
 from transformers import GPT2LMHeadModel
 
 from reelqa.common.device import pick_device
-from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.generator.head import GeneratorHead
-from reelqa.train.loop import Position, run_epoch
-from reelqa.train.pretrained import load_pretrained
-from reelqa.train.step import Stepper
-from reelqa.train.vocabulary import count_answers
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.data.vocabulary import count_answers
+from reelqa.train.engine.loop import Position, run_epoch
+from reelqa.train.engine.step import Stepper
+from reelqa.train.heads.diffusion.head import DiffusionHead
+from reelqa.train.heads.generator.head import GeneratorHead
+from reelqa.train.heads.language.loading import load_pretrained
 
 NOTE = "random weights"
 

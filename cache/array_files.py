@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 import h5py
 import numpy as np
 
-from ..common.errors import ReelError, first_line
-from ..common.files import replacing
+from reelqa.common.errors import ReelError, first_line
+from reelqa.common.files import replacing
 
 HDF5, TORCH = (".h5", ".hdf5"), (".pth", ".pt")
 SUFFIXES = (".npz", *HDF5, *TORCH)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from ..common.content import stamp
-from ..common.datasets.side_files import SIDE_SUFFIXES
-from ..common.files import file_digest, json_digest
-from ..common.records import Seen
+from reelqa.common.content import stamp
+from reelqa.common.datasets.side_files import SIDE_SUFFIXES
+from reelqa.common.files import file_digest, json_digest
+from reelqa.common.records import Seen
 
 WITNESSES = 50  # videos looked at to tell a moved folder from a new one
 

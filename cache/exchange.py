@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ..common.datasets import reader_of, video_names
-from ..common.datasets.files import some
-from ..common.datasets.videos import VideoNames, stem, without_extension
-from ..common.errors import ReelError
-from ..common.hub import find_clip
-from ..common.limits import MAX_IMPORTED_VALUES
-from ..common.records import Clip, Dataset
+from reelqa.common.datasets import reader_of, video_names
+from reelqa.common.datasets.videos import VideoNames, stem, without_extension
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.hub import find_clip
+from reelqa.common.limits import MAX_IMPORTED_VALUES
+from reelqa.common.records import Clip, Dataset
+
 from .advice import how_to_get
 from .array_files import SUFFIXES, TORCH, StoredArray, open_arrays, write_arrays
 from .keys import imported_key
@@ -37,7 +37,7 @@ def export_features(cache: FeatureCache, dataset: str | None, kind: str, out: Pa
     if (lacking := sorted(found.clips.keys() - set(videos))) and not skip_missing:
         raise ReelError(
             f"features are missing for {len(lacking):,} of the {len(found.clips):,} videos of {found.name} "
-            f"({some(lacking)}). {how_to_get(cache.path, found.name, found.root, [features.spec])} "
+            f"({first_few(lacking)}). {how_to_get(cache.path, found.name, found.root, [features.spec])} "
             "Or export the others with --skip-missing."
         )
     numbered = out.suffix.lower() in TORCH and reader_of(found.name).number_prefix  # as FrozenBiLM looks them up
@@ -56,7 +56,7 @@ def _numbers(manifest: Manifest, dataset: Dataset, videos: list[str]) -> dict[st
     numbers = {video: alias_of.get(video, video).removeprefix(prefix) for video in videos}
     if unknown := [video for video, number in numbers.items() if not number.isdecimal()]:
         raise ReelError(
-            f"the cache does not know the numbers of {some(unknown)}, and {dataset.root} does not give them. "
+            f"the cache does not know the numbers of {first_few(unknown)}, and {dataset.root} does not give them. "
             "Export to .npz or .h5, which go by name."
         )
     return {video: int(number) for video, number in numbers.items()}
@@ -105,7 +105,7 @@ def import_features(
     if unused := len(stored) - len(names):
         lines.append(f"{unused:,} more are not in {dataset}.")
     if lacking := sorted({*found.missing_videos(), *found.clips} - names.keys()):
-        lines.append(f"It lacks {len(lacking):,} videos of {dataset} ({some(lacking)}).")
+        lines.append(f"It lacks {len(lacking):,} videos of {dataset} ({first_few(lacking)}).")
     return " ".join(lines)
 
 
@@ -137,7 +137,7 @@ def _pair(dataset: Dataset, names: Iterable[str], source: Path) -> dict[str, str
     for video, own in meant.items():
         closest = own[0] if len(own) == 1 else VideoNames({n: Clip(n, n) for n in own}).find(video, str(source))
         if closest is None:
-            raise ReelError(f"{source}: {some(own)} all mean the video {video}; keep one")
+            raise ReelError(f"{source}: {first_few(own)} all mean the video {video}; keep one")
         paired[video] = closest
     return paired
 

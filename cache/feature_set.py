@@ -12,8 +12,9 @@ from typing import Self
 
 import numpy as np
 
-from ..common.errors import ReelError
-from ..common.files import NewerFormat, check_format, is_readable, read_json, write_bytes, write_json
+from reelqa.common.errors import ReelError
+from reelqa.common.files import NewerFormat, check_format, is_readable, read_json, write_bytes, write_json
+
 from .folders import list_names, make_folder
 from .shard import DamagedShard, Rows, Shard, split_keys, write_shard
 from .spec import FORMAT, FeatureSpec

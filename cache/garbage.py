@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..common.datasets.files import some
-from ..common.files import TEMPORARY
+from reelqa.common.errors import first_few
+from reelqa.common.files import TEMPORARY
+
 from .advice import command
 from .feature_set import RECEIPT, SET_ASIDE, FeatureSet
 from .keys import feature_key
@@ -104,7 +105,7 @@ def collect(cache: FeatureCache, delete: bool = False) -> str:
             lines.append(f"{path}: cannot be removed ({error.strerror})")
     if doubts:
         lines.append(
-            f"All features are kept, since {some(doubts)} may need any of them: its record lacks some videos, or "
+            f"All features are kept, since {first_few(doubts)} may need any of them: its record lacks some videos, or "
             f"cannot be read. See `{command(cache.path, 'cache', 'verify')}`, or extract that set again."
         )
     total = f"Removed {size / 1e6:,.1f} MB." if delete else f"--delete would remove {size / 1e6:,.1f} MB."

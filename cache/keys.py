@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..common.files import json_digest
-from ..common.records import Person
+from reelqa.common.files import json_digest
+from reelqa.common.records import Person
+
 from .spec import FeatureSpec
 
 

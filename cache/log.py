@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..common.records import Seen
+from reelqa.common.records import Seen
 
 Origins = dict[str, str | None]  # a video's id now -> its id at some earlier time; None for a place that was left since
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ..common.content import Contents
-from ..common.datasets import EmptyFolder, History, read_dataset
-from ..common.datasets.files import some
-from ..common.datasets.splits import splits_by_video
-from ..common.errors import ReelError
-from ..common.files import NewerFormat, is_readable
-from ..common.progress import note
-from ..common.records import Box, Clip, Dataset, Person, Question, Seen, Subtitle
+from reelqa.common.content import Contents
+from reelqa.common.datasets import EmptyFolder, History, read_dataset
+from reelqa.common.datasets.splits import splits_by_video
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.files import NewerFormat, is_readable
+from reelqa.common.progress import note
+from reelqa.common.records import Box, Clip, Dataset, Person, Question, Seen, Subtitle
+
 from .advice import extract_command
 from .data_folder import DataFolder
 from .feature_set import open_feature_sets
@@ -190,7 +190,7 @@ class Manifest:
         dataset = read_dataset(self.name, root, {**(stand_ins or {}), **self.known_clips}, history)
         read_before = () if self.fault else self.description["sources"]
         if gone := [name for name in read_before if not os.path.lexists(root / name)]:
-            dataset.notes.append(f"Read before, and now gone: {some(gone)}. The videos' features are kept.")
+            dataset.notes.append(f"Read before, and now gone: {first_few(gone)}. The videos' features are kept.")
         return dataset
 
     def _splits_elsewhere(self) -> dict[str, tuple[Seen | None, str]]:
@@ -222,7 +222,7 @@ class Manifest:
         except EmptyFolder:
             return recorded
         if away and not self.data_folder.has_new_questions(self.root, fresh.sources):
-            note(f"Using the recorded questions of {self.name}, since {self.root} no longer has {some(away)}.")
+            note(f"Using the recorded questions of {self.name}, since {self.root} no longer has {first_few(away)}.")
             return recorded
         if fresh.questions != recorded.questions:
             note("\n".join([f"The questions or videos in {self.root} have changed: using the new ones.", *fresh.notes]))

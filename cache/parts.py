@@ -10,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import ReelError
-from ..common.files import check_format, digest, is_readable, write_bytes
+from reelqa.common.errors import ReelError
+from reelqa.common.files import check_format, digest, is_readable, write_bytes
+
 from .folders import list_names, make_folder
 from .spec import FORMAT
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from ..common.content import Contents
-from ..common.files import digest, file_digest
-from ..common.records import Clip, Dataset, Seen
+from reelqa.common.content import Contents
+from reelqa.common.files import digest, file_digest
+from reelqa.common.records import Clip, Dataset, Seen
+
 from .feature_set import FeatureSet
 from .keys import box_key
 from .manifest import Manifest

@@ -13,7 +13,8 @@ import h5py
 import numpy as np
 import xxhash
 
-from ..common.files import check_format, digest, write_bytes
+from reelqa.common.files import check_format, digest, write_bytes
+
 from .mapping import map_file
 from .spec import DECODING, FORMAT
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..common.files import json_digest
+from reelqa.common.files import json_digest
 
 FORMAT = 2  # of specs, shards and manifests
 DECODING = 2  # rises with a change to decoding that concerns only some videos; extract/revisions.py says which

@@ -8,10 +8,11 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ..common.errors import ReelError
-from ..common.files import NewerFormat
-from ..common.progress import note
-from ..common.records import Clip, Dataset, Seen
+from reelqa.common.errors import ReelError
+from reelqa.common.files import NewerFormat
+from reelqa.common.progress import note
+from reelqa.common.records import Clip, Dataset, Seen
+
 from .advice import command, default_cache, extract_command, how_to_get
 from .data_folder import folder_id
 from .feature_set import FeatureSet, open_feature_sets, read_spec

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..common.table import table
+from reelqa.common.table import table
+
 from .feature_set import open_feature_sets
 from .garbage import collect, garbage
 from .store import FeatureCache, Features

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ..common.datasets.files import some
+from reelqa.common.errors import first_few
+
 from .advice import how_to_get
 from .feature_set import SET_ASIDE, FeatureSet, is_damaged_set, open_feature_sets
 from .manifest import Manifest
@@ -64,7 +65,7 @@ def _verify_manifest(manifest: Manifest, verdict: Verdict) -> None:
     elif unknown := manifest.forgotten_videos():
         verdict.problems.append(
             f"{next(iter(manifest.log.skipped), manifest.folder)}: damaged or missing, and with it the record of "
-            f"{len(unknown):,} videos ({some(unknown)}). Their features are kept. {manifest.remedy(manifest.root)}"
+            f"{len(unknown):,} videos ({first_few(unknown)}). Their features are kept. {manifest.remedy(manifest.root)}"
         )
 
 
@@ -105,7 +106,7 @@ def _lost_without_trace(found: FeatureSet, manifests: list[Manifest]) -> Iterato
 
 def _effect(manifest: Manifest, found: FeatureSet, names: list[str]) -> str:
     remedy = how_to_get(manifest.cache, manifest.name, manifest.root, [found.spec])
-    return f" {len(names):,} videos of {manifest.name} lack their rows ({some(names)}). {remedy}"
+    return f" {len(names):,} videos of {manifest.name} lack their rows ({first_few(names)}). {remedy}"
 
 
 def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]]:
@@ -126,6 +127,6 @@ def _lost_from_format_1(manifest: Manifest, sets: list[FeatureSet]) -> Iterator[
         lacking -= {video for video, key in keys.items() if key in known}
     if lacking:
         yield (
-            f"{manifest.ref}: {len(lacking):,} videos have no features ({some(sorted(lacking))}): "
+            f"{manifest.ref}: {len(lacking):,} videos have no features ({first_few(sorted(lacking))}): "
             f"a shard is missing, or their extraction failed or was stopped. {manifest.remedy(manifest.root)}"
         )

@@ -8,3 +8,8 @@ class ReelError(Exception):
 def first_line(error: Exception) -> str:
     """What a library's error says first, or else its name."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def first_few(names: list[str], shown: int = 3) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

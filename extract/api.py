@@ -4,17 +4,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..cache import KINDS, FeatureCache
-from ..common.datasets import default_features, layout
-from ..common.errors import ReelError
-from ..common.progress import note
-from ..common.ranks import current_rank
-from ..common.signals import stopping_like_ctrl_c
-from .decoders import TIME_LIMIT
-from .machine import this_machine, wait_for_other_ranks
-from .share import Request, extract_share
+from reelqa.cache import KINDS, FeatureCache
+from reelqa.common.datasets import default_features, layout
+from reelqa.common.errors import ReelError
+from reelqa.common.progress import note
+from reelqa.common.ranks import current_rank
+from reelqa.common.signals import stopping_like_ctrl_c
+
+from .pipeline.decoder_pool import TIME_LIMIT
+from .pipeline.fill_cache import Request, extract_share
+from .pipeline.ranks import this_machine, wait_for_other_ranks
+from .pipeline.summary import Summary
 from .specs import PRECISIONS, boxes_spec, clip_spec, i3d_spec
-from .summary import Summary
 
 CLIP_MODEL = "ViT-L-14"
 BOX_MODEL = "resnet152.tv_in1k"
@@ -100,7 +101,7 @@ def extract(
     if scheduler and rank.world > 1:
         raise ReelError("--scheduler divides the work itself: run it once, not under torchrun or srun")
     if scheduler:
-        from .cluster import extract_on_cluster
+        from .pipeline.dask_cluster import extract_on_cluster
 
         summary = extract_on_cluster(request, found, scheduler)
     else:

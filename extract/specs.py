@@ -10,12 +10,12 @@ from typing import Any
 import platformdirs
 from safetensors import SafetensorError, safe_open
 
-from ..cache import FeatureSpec
-from ..common.errors import ReelError, first_line
-from ..common.files import read_json, write_bytes
-from ..common.hub import ClipFiles, find_clip, local_folder, model_file, weights_hash
-from ..common.progress import note
-from ..common.records import FOLDER_FPS
+from reelqa.cache import FeatureSpec
+from reelqa.common.errors import ReelError, first_line
+from reelqa.common.files import read_json, write_bytes
+from reelqa.common.hub import ClipFiles, find_clip, local_folder, model_file, weights_hash
+from reelqa.common.progress import note
+from reelqa.common.records import FOLDER_FPS
 
 REVISION = 1  # rises whenever a change to decoding, preprocessing or a backbone changes the values
 CLIP_FRAMES = 16

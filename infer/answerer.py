@@ -10,23 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache import FeatureCache, Rows
-from ..common.content import stamp
-from ..common.datasets import clip_beside, read_people, read_subtitles
-from ..common.datasets.files import tidy
-from ..common.errors import ReelError
-from ..common.limits import check_question
-from ..common.progress import note
-from ..common.records import Clip, Person, Question
-from ..extract import Extractor, sample_frames
-from ..train import Run
-from ..train.corpus import Corpus
-from ..train.diffusion.denoiser import FRAMES
-from ..train.diffusion.head import DiffusionHead, Trace
-from ..train.generator.story import SIDE_INPUTS, side_inputs
-from ..train.head import Candidate
-from ..train.prediction import calibrated, run_corpus
-from ..train.videos import Videos
+from reelqa.cache import FeatureCache, Rows
+from reelqa.common.content import stamp
+from reelqa.common.datasets import clip_beside, read_people, read_subtitles
+from reelqa.common.datasets.files import tidy
+from reelqa.common.errors import ReelError
+from reelqa.common.limits import check_question
+from reelqa.common.progress import note
+from reelqa.common.records import Clip, Person, Question
+from reelqa.extract import Extractor, sample_frames
+from reelqa.train import Run
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.data.videos import Videos
+from reelqa.train.heads.base import Candidate
+from reelqa.train.heads.diffusion.denoiser import FRAMES
+from reelqa.train.heads.diffusion.head import DiffusionHead, Trace
+from reelqa.train.heads.generator.story import SIDE_INPUTS, side_inputs
+from reelqa.train.prediction import calibrated, run_corpus
 
 REMEMBERED_VIDEOS = 16
 SIDE_INPUT_NAMES = {"S": "subtitles (--subtitles)", "M": "visual metadata (--metadata)", "B": "boxes (--metadata)"}

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import ReelError
-from ..common.files import write_bytes
-from ..common.progress import note
-from ..extract import extract, sample_frames
-from ..train import evaluate, train
-from ..train.run_folder import is_vacant
-from ..train.scoring.scores import describe
+from reelqa.common.errors import ReelError
+from reelqa.common.files import write_bytes
+from reelqa.common.progress import note
+from reelqa.extract import extract, sample_frames
+from reelqa.train import evaluate, train
+from reelqa.train.runs.folder import is_vacant
+from reelqa.train.scoring.scores import describe
+
 from .answerer import Answerer
 from .drawing import FIRST, LAST, SHAPE, draw_clip, draw_set
 from .plot import plot_trace, save_plot

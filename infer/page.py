@@ -8,8 +8,9 @@ from typing import Any
 
 from PIL import Image
 
-from ..common.errors import ReelError
-from ..common.limits import MAX_UPLOAD_BYTES
+from reelqa.common.errors import ReelError
+from reelqa.common.limits import MAX_UPLOAD_BYTES
+
 from .answerer import Answer, Answerer
 from .plot import plot_trace
 

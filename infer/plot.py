@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.figure import Figure, SubFigure
 from PIL import Image
 
-from ..common.errors import ReelError
-from ..common.files import replacing
-from ..train.diffusion.head import Trace
+from reelqa.common.errors import ReelError
+from reelqa.common.files import replacing
+from reelqa.train.heads.diffusion.head import Trace
 
 FORMATS = ("png", "svg", "pdf", "jpg")
 COLUMNS = 8

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,11 @@ from videos import decode_all
 
 from reelqa.common.device import has_bf16
 from reelqa.common.errors import ReelError
-from reelqa.extract import ops, specs
-from reelqa.extract.backbones import Backbone, has_fp8, pick_devices
-from reelqa.extract.i3d import I3D
+from reelqa.extract import specs
+from reelqa.extract.networks import fused_layers as ops
+from reelqa.extract.networks.i3d import I3D
+from reelqa.extract.networks.plain_i3d import PlainI3D
+from reelqa.extract.pipeline.model_runner import ModelRunner, has_fp8, pick_devices
 
 CPU = torch.device("cpu")
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,7 +45,7 @@ def noise(*shape: int) -> torch.Tensor:
 
 
 def run(spec, pixels, device="cpu", precision="fp32") -> torch.Tensor:
-    backbone = Backbone(spec, specs.find_weights(spec), pick_devices(device)[0], precision)
+    backbone = ModelRunner(spec, specs.find_weights(spec), pick_devices(device)[0], precision)
     return backbone(pixels.to(backbone.device)).cpu()
 
 
@@ -107,7 +108,7 @@ def test_fp8_is_cached_apart_and_needs_its_hardware(tmp_path):
 
 def test_the_batch_shrinks_until_it_fits(tmp_path):
     spec, pixels = specs.clip_spec(str(make_clip(tmp_path))), noise(10, 64, 64)
-    backbone = Backbone(spec, specs.find_weights(spec), CPU, "fp32")
+    backbone = ModelRunner(spec, specs.find_weights(spec), CPU, "fp32")
     expected, model, room = backbone(pixels), backbone._model, 3
 
     def small_memory(batch):
@@ -134,7 +135,7 @@ def test_ranks_divide_the_gpus(monkeypatch, local_rank, local_ranks, expected):
 
 @pytest.mark.parametrize(("device", "precision", "cosine"), I3D_PATHS)
 def test_i3d_matches_the_plain_network(tmp_path, device, precision, cosine):
-    plain = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/plain_i3d.py"))["PlainI3D"]().eval()
+    plain = PlainI3D().eval()
     file, pixels = make_i3d(tmp_path / "i3d.pt"), noise(2, 16, 32, 64)
     plain.load_state_dict(torch.load(file, weights_only=True))
     with torch.no_grad():
@@ -173,7 +174,7 @@ def test_a_file_that_is_not_i3d_is_refused(tmp_path, content):
     if content == "text":
         file.write_text("<html>")
     with pytest.raises(ReelError, match="does not hold the weights of the i3d backbone"):
-        Backbone(specs.i3d_spec(file), file, CPU)
+        ModelRunner(specs.i3d_spec(file), file, CPU)
 
 
 def test_i3d_weights_are_downloaded_once_and_verified(tmp_path, monkeypatch):

@@ -19,12 +19,14 @@ from videos import PATCHES, cells, decode_all, draw, number_on, numbered, write_
 
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Box, Person
-from reelqa.extract import integrity, picture, sample_frames, sampling, video
-from reelqa.extract.decoders import has_nvdec
-from reelqa.extract.frames import read_video
-from reelqa.extract.nvdec import Nvdec
-from reelqa.extract.picture import Picture
-from reelqa.extract.video import Means
+from reelqa.extract import sample_frames
+from reelqa.extract.decode import integrity, picture, video
+from reelqa.extract.decode import samplers as sampling
+from reelqa.extract.decode.frames import read_video
+from reelqa.extract.decode.nvdec import Nvdec
+from reelqa.extract.decode.picture import Picture
+from reelqa.extract.decode.video import DecodeOptions
+from reelqa.extract.pipeline.decoder_pool import has_nvdec
 
 QUICK = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 FINE = {"qmin": "2", "qmax": "3", "g": "12"}
@@ -71,8 +73,10 @@ def colour_error(frames: np.ndarray) -> np.ndarray:
     return np.abs([cells(frame, 2, 5) - PATCHES for frame in frames]).max((0, 2))
 
 
-def read(path: Path, wanted: list[int], means: Means | None = None) -> list[np.ndarray]:
-    return read_video(path, lambda opened: [shown.pixels for _, shown in opened.pictures(wanted)], means or Means())
+def read(path: Path, wanted: list[int], options: DecodeOptions | None = None) -> list[np.ndarray]:
+    return read_video(
+        path, lambda opened: [shown.pixels for _, shown in opened.pictures(wanted)], options or DecodeOptions()
+    )
 
 
 def remux(source: Path, target: Path, change) -> Path:
@@ -105,7 +109,7 @@ def test_each_format_gives_the_right_frames_and_colours(formats, name):
 def test_any_choice_of_frames_equals_a_full_decode(formats, name, wanted, held, threads):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(video, "HELD_BYTES", video.HELD_BYTES * held)
-        ours = read(formats[name], sorted(wanted), Means(threads=threads))
+        ours = read(formats[name], sorted(wanted), DecodeOptions(threads=threads))
     everything = decode_all(formats[name])
     assert np.array_equal(ours, [everything[index] for index in sorted(wanted)])
 
@@ -113,7 +117,7 @@ def test_any_choice_of_frames_equals_a_full_decode(formats, name, wanted, held, 
 @pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4", "h264.avi", "hevc.mp4", "vp9.webm"])
 def test_only_the_wanted_stretch_is_decoded(formats, name):
     ticks = []
-    read(formats[name], [50], Means(tick=lambda: ticks.append(1)))
+    read(formats[name], [50], DecodeOptions(tick=lambda: ticks.append(1)))
     assert len(ticks) <= 61 + 24  # every packet is counted, and at most two groups are decoded
 
 
@@ -390,7 +394,7 @@ def test_real_clips_equal_a_full_decode(real_data):
     for path in real_clips(real_data):
         everything = decode_all(path)
         wanted = sorted(set(evenly(len(everything))))
-        assert read_video(path, lambda opened: len(opened.times), Means()) == len(everything)
+        assert read_video(path, lambda opened: len(opened.times), DecodeOptions()) == len(everything)
         assert np.array_equal(read(path, wanted), [everything[n] for n in wanted]), path
 
 
@@ -449,7 +453,7 @@ def test_nvdec_gives_the_cpus_frames(formats, tmp_path, nvdec):
     for path in [*formats.values(), odd]:
         for wanted in (evenly(60), [14, 15, 50]):
             before = nvdec.decoded
-            assert np.array_equal(read(path, wanted, Means(nvdec=nvdec)), read(path, wanted)), path.name
+            assert np.array_equal(read(path, wanted, DecodeOptions(nvdec=nvdec)), read(path, wanted)), path.name
             taken |= {path.name} if nvdec.decoded > before else set()
     assert taken >= {"b-frames.mp4", "h264.avi", "h264.mkv", "h264.ts", "bt709.mp4", "full-range.mp4", "odd.mp4"}
     assert not taken & {"interlaced.mp4", "open-gop.mp4", "444.MOV", "hevc.mp4"}
@@ -458,8 +462,8 @@ def test_nvdec_gives_the_cpus_frames(formats, tmp_path, nvdec):
 def test_nvdec_on_real_and_awkward_files(real_data, nvdec):
     awkward = [case.values[0] for case in awkward_files() if case.values[1] == "ok"]
     for path in real_clips(real_data) + [path for path in awkward if "hdr" not in path.name]:
-        wanted = sorted(set(evenly(read_video(path, lambda opened: len(opened.times), Means()))))
-        assert np.array_equal(read(path, wanted, Means(nvdec=nvdec)), read(path, wanted)), path.name
+        wanted = sorted(set(evenly(read_video(path, lambda opened: len(opened.times), DecodeOptions()))))
+        assert np.array_equal(read(path, wanted, DecodeOptions(nvdec=nvdec)), read(path, wanted)), path.name
     assert nvdec.decoded >= 11
 
 
@@ -470,7 +474,7 @@ def test_wrong_frames_from_nvdec_are_not_used(formats):
                 yield SimpleNamespace(getPTS=frame.getPTS, __dlpack__=(np.from_dlpack(frame) // 2).__dlpack__)
 
     nvdec, path = stand_in(Dimmed), formats["b-frames.mp4"]
-    assert np.array_equal(read(path, [5, 30], Means(nvdec=nvdec)), read(path, [5, 30])) and not nvdec.decoded
+    assert np.array_equal(read(path, [5, 30], DecodeOptions(nvdec=nvdec)), read(path, [5, 30])) and not nvdec.decoded
 
 
 DRIVER_CALLS = [
@@ -490,6 +494,6 @@ def test_an_error_from_the_cuda_driver_leaves_decoding_to_the_cpu(formats, monke
     nvdec, path = stand_in(SoftwareSession), formats["b-frames.mp4"]
     del nvdec._context
     for _ in range(2):
-        assert np.array_equal(read(path, [5, 30], Means(nvdec=nvdec)), read(path, [5, 30]))
+        assert np.array_equal(read(path, [5, 30], DecodeOptions(nvdec=nvdec)), read(path, [5, 30]))
     assert nvdec.decoded == (0 if failing else 2)
     assert capsys.readouterr().err.count(f"{failing} gave CUDA error 2") == bool(failing)

@@ -10,8 +10,8 @@ import pytest
 from videos import numbered, write_video
 
 from reelqa.common.errors import ReelError
-from reelqa.extract import decoders
-from reelqa.extract.decoders import Decoders, Job, Signal
+from reelqa.extract.pipeline import decoder_pool as decoders
+from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Signal
 
 # Jobs that ask for no features need no torch, which is slow to import.
 NO_TORCH = "import sys, types; sys.modules['torch'] = types.SimpleNamespace(set_num_threads=int)"
@@ -23,7 +23,7 @@ def job(tmp_path, monkeypatch):
     return Job(str(write_video(tmp_path / "a.mp4", numbered(2))), [])
 
 
-def run(pool: Decoders, job: Job) -> list:
+def run(pool: DecoderPool, job: Job) -> list:
     pool.start(iter([job]))
     return [message for _, message in filter(None, pool.messages())]
 
@@ -32,7 +32,7 @@ def test_a_descriptor_stays_open_until_it_has_arrived(job, monkeypatch):
     """As on macOS, a descriptor in transit is only as good as the sender's."""
     send_fds = socket.send_fds
     monkeypatch.setattr(socket, "send_fds", lambda *arguments: threading.Timer(0.2, send_fds, arguments).start())
-    with closing(Decoders(1, 60)) as pool:
+    with closing(DecoderPool(1, 60)) as pool:
         assert run(pool, job) == [Signal.START, Signal.END]
 
 
@@ -40,13 +40,13 @@ def test_a_descriptor_stays_open_until_it_has_arrived(job, monkeypatch):
 def test_decoders_that_never_start_end_the_run_with_a_message(job, monkeypatch, launch):
     monkeypatch.setattr(decoders, "LAUNCH", launch)
     monkeypatch.setattr(decoders, "START_SECONDS", 0.3)
-    with closing(Decoders(1, 60)) as pool, pytest.raises(ReelError, match="did not start"):
+    with closing(DecoderPool(1, 60)) as pool, pytest.raises(ReelError, match="did not start"):
         run(pool, job)
 
 
 def test_signals_to_the_whole_job_are_left_to_the_parent(job):
     others = set(psutil.Process().children(recursive=True))
-    with closing(Decoders(1, 60)) as pool:
+    with closing(DecoderPool(1, 60)) as pool:
         run(pool, job)
         started = set(psutil.Process().children(recursive=True)) - others
         for process in started:

@@ -4,8 +4,8 @@ import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMScheduler
 
-from reelqa.train.diffusion.process import Diffusion
-from reelqa.train.noise import normal, question_seeds
+from reelqa.train.heads.diffusion.process import Diffusion
+from reelqa.train.heads.noise import normal, question_seeds
 
 
 def reference(kind, schedule, steps=50):

@@ -14,12 +14,12 @@ from reelqa.common.records import Question
 from reelqa.extract.specs import clip_spec
 from reelqa.train import evaluate, train
 from reelqa.train.ablations import PAPERS
-from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion.clip_text import ClipText
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.diffusion.roberta import Roberta
-from reelqa.train.layers import Attention, BatchNorm
-from reelqa.train.vocabulary import count_answers
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.data.vocabulary import count_answers
+from reelqa.train.heads.diffusion.clip_text import ClipText
+from reelqa.train.heads.diffusion.head import DiffusionHead
+from reelqa.train.heads.language.masked import Roberta
+from reelqa.train.heads.layers import Attention, BatchNorm
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 SMALL = {"default": {"width": 32, "frozen_layers": 1, "epochs": 3}, "paper": {"epochs": 12}}

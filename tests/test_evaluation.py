@@ -19,10 +19,10 @@ from reelqa.cli import main
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Question
 from reelqa.train import Run, compare, evaluate, tables, train
+from reelqa.train.data.training_set import TrainingSet
 from reelqa.train.prediction import run_corpus
 from reelqa.train.scoring import report
 from reelqa.train.scoring.scores import describe, overlap
-from reelqa.train.training_set import TrainingSet
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 SIZES = (12, 4, 8)

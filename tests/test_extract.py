@@ -29,10 +29,11 @@ from reelqa.cache import FeatureCache, FeatureSpec, feature_set
 from reelqa.common.errors import ReelError
 from reelqa.common.ranks import Rank
 from reelqa.common.records import Box, Person
-from reelqa.extract import Extractor, Summary, extract, share
-from reelqa.extract.backbones import Backbone
-from reelqa.extract.decoders import Decoders, Job, Signal
-from reelqa.extract.machine import this_machine
+from reelqa.extract import Extractor, Summary, extract
+from reelqa.extract.pipeline import fill_cache as share
+from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Signal
+from reelqa.extract.pipeline.model_runner import ModelRunner
+from reelqa.extract.pipeline.ranks import this_machine
 from reelqa.extract.specs import boxes_spec, clip_spec, i3d_spec
 
 CLIPS = 12
@@ -51,7 +52,7 @@ print("torch" in sys.modules)
 FAULTS = """
 import os, signal, sys, time
 def sabotage(event, arguments):
-    if event == "open" and "reelqa.extract.worker" in sys.modules and "videos" in str(arguments[0]):
+    if event == "open" and "reelqa.extract.pipeline.decoder_worker" in sys.modules and "videos" in str(arguments[0]):
         name = os.path.basename(arguments[0])
         if "hang" in name:
             open(os.environ["HANGING"], "w").close()
@@ -229,7 +230,7 @@ def test_all_three_kinds_from_one_pass_and_the_same_from_an_extractor(tmp_path, 
     boxes, cpu = cached["boxes"].rows("shot"), torch.device("cpu")
     assert boxes.sources.tolist() == [1] and np.allclose(boxes.times, [0.4])
     crop = Image.fromarray(frames[1][20:, 10:90]).resize((64, 64), Image.Resampling.BICUBIC)
-    resnet = Backbone(boxes_spec(timm_folder), Path(timm_folder, "model.safetensors"), cpu, "fp32")
+    resnet = ModelRunner(boxes_spec(timm_folder), Path(timm_folder, "model.safetensors"), cpu, "fp32")
     assert cosines(boxes.values, resnet(torch.tensor(np.array(crop))[None])) > 0.9995
     motion = cached["i3d"].rows("shot")
     assert motion.sources.tolist() == [0, 4] and np.allclose(motion.times, [0, 4 / 3])
@@ -238,7 +239,7 @@ def test_all_three_kinds_from_one_pass_and_the_same_from_an_extractor(tmp_path, 
         for frame in frames
     ]
     window = torch.tensor(np.array(scaled))[[0] * 5 + [1, 2, 3] + [4] * 8]
-    assert cosines(motion.values[1], Backbone(i3d_spec(i3d_file), i3d_file, cpu, "fp32")(window[None])) > 0.9995
+    assert cosines(motion.values[1], ModelRunner(i3d_spec(i3d_file), i3d_file, cpu, "fp32")(window[None])) > 0.9995
 
     moved = i3d_file.rename(tmp_path / "moved.pt")
     extractor = Extractor([features.spec for features in cached.values()], device, {"i3d": str(moved)})
@@ -303,7 +304,7 @@ def test_a_video_that_costs_an_nvdec_decoder_goes_to_the_cpu(clips, clip_model, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CRASHED", str(tmp_path / "crashed"))
     job = Job(str(write_video(tmp_path / "a.mp4", numbered(20))), [clip_spec(clip_model)])
-    with closing(Decoders(0, 60)) as decoders:
+    with closing(DecoderPool(0, 60)) as decoders:
         decoders.start(iter([job]))
         decoders.add_nvdec(0, 1)
         *_, (_, chunk), (_, last) = filter(None, decoders.messages())

@@ -12,10 +12,10 @@ from reelqa.cache import FeatureSpec, Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Box, Clip, Person, Question, Subtitle
 from reelqa.train import evaluate, train
-from reelqa.train.generator.decoding import nucleus
-from reelqa.train.generator.head import GeneratorConfig, GeneratorHead
-from reelqa.train.generator.story import Segment, build_context
-from reelqa.train.videos import Videos
+from reelqa.train.data.videos import Videos
+from reelqa.train.heads.generator.decoding import nucleus
+from reelqa.train.heads.generator.head import GeneratorConfig, GeneratorHead
+from reelqa.train.heads.generator.story import Segment, build_context
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 TEXTS = ["who is it ?", "how does Anna feel at the end ?", "what", "what does Hun say first ?", "which colour is shown"]

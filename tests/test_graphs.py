@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from reelqa.cache import FeatureSpec, Rows
-from reelqa.train import graphs
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.generator.batches import Prompt, StoryBatches
-from reelqa.train.generator.head import GeneratorHead, _answering_positions, _training_positions
-from reelqa.train.generator.story import Context, Segment
-from reelqa.train.videos import Videos
+from reelqa.train.data.videos import Videos
+from reelqa.train.engine import graphs
+from reelqa.train.heads.diffusion.head import DiffusionHead
+from reelqa.train.heads.generator.batches import Prompt, StoryBatches
+from reelqa.train.heads.generator.head import GeneratorHead, _answering_positions, _training_positions
+from reelqa.train.heads.generator.story import Context, Segment
 
 GPU = torch.device("cuda", 0)
 
@@ -127,7 +127,7 @@ def test_a_step_of_several_passes_gets_the_graphs_memory_if_it_needs_it(cuda):
 
 
 def test_ranks_plan_their_steps_by_the_least_free_memory(gpt2, monkeypatch):
-    monkeypatch.setattr("reelqa.train.generator.head.gather", lambda own: [own, 300])
+    monkeypatch.setattr("reelqa.train.heads.generator.head.gather", lambda own: [own, 300])
     config = GeneratorHead.recipes["default"].updated({"language_model": gpt2})
     assert GeneratorHead.create(config, [], Videos({}, {}, {}), torch.device("cpu")).config.batch_tokens == 300
 

@@ -19,8 +19,8 @@ from reelqa.common.errors import ReelError
 from reelqa.extract.specs import boxes_spec, clip_spec, find_weights, i3d_spec
 from reelqa.infer import Answerer
 from reelqa.train import train
-from reelqa.train.diffusion.clip_text import ClipText
-from reelqa.train.pretrained import load_pretrained
+from reelqa.train.heads.diffusion.clip_text import ClipText
+from reelqa.train.heads.language.loading import load_pretrained
 
 LOADERS = {
     "clip": clip_spec,

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from reelqa.extract import ops
-from reelqa.extract.backbones import has_fp8
+from reelqa.extract.networks import fused_layers as ops
+from reelqa.extract.pipeline.model_runner import has_fp8
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

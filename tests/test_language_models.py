@@ -12,11 +12,11 @@ from tiny_language import make_gpt2, make_roberta
 
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Clip, Question
-from reelqa.train.diffusion.roberta import Roberta
-from reelqa.train.generator.head import GeneratorConfig, GeneratorHead
-from reelqa.train.generator.network import run_gpt2, visibility
-from reelqa.train.pretrained import load_architecture, load_pretrained, save_architecture
-from reelqa.train.videos import Videos
+from reelqa.train.data.videos import Videos
+from reelqa.train.heads.generator.embedder import run_gpt2, visibility
+from reelqa.train.heads.generator.head import GeneratorConfig, GeneratorHead
+from reelqa.train.heads.language.loading import load_architecture, load_pretrained, save_architecture
+from reelqa.train.heads.language.masked import Roberta
 
 MASK = torch.arange(9) < torch.tensor([[9], [3], [5]])
 IDS = torch.randint(5, 200, MASK.shape, generator=torch.Generator().manual_seed(0)).where(MASK, 1)

@@ -16,7 +16,7 @@ from tiny_backbones import make_open_clip, make_timm
 from reelqa.common.errors import ReelError
 from reelqa.extract import Extractor
 from reelqa.extract.specs import boxes_spec, clip_spec
-from reelqa.train.diffusion.clip_text import ClipText
+from reelqa.train.heads.diffusion.clip_text import ClipText
 
 TEXTS = ["a photo of Red circle!", "a", "what " * 40]
 VIT = {"image_size": 32, "patch_size": 16, "width": 32, "head_width": 16, "layers": 1}

@@ -14,12 +14,13 @@ import pytest
 from videos import decode_all, number_on, numbered, write_folder, write_gif, write_video
 
 from reelqa.common.errors import ReelError
-from reelqa.extract import sample_frames, video
-from reelqa.extract.frame_names import in_number_order
-from reelqa.extract.frames import read_video
-from reelqa.extract.revisions import decodes_differently
-from reelqa.extract.sampling import Windows
-from reelqa.extract.video import Means
+from reelqa.extract import sample_frames
+from reelqa.extract.decode import video
+from reelqa.extract.decode.frame_names import in_number_order
+from reelqa.extract.decode.frames import read_video
+from reelqa.extract.decode.revisions import decodes_differently
+from reelqa.extract.decode.samplers import Windows
+from reelqa.extract.decode.video import DecodeOptions
 
 HOUR = 3600 * 25  # in frames
 WRAP = 2**33 // 3600  # the last frame before MPEG's 90 kHz clock starts again
@@ -76,12 +77,12 @@ def timeline(path: Path) -> tuple[np.ndarray, float]:
         list(opened.pictures([0]))
         return opened.times, opened.duration
 
-    return read_video(path, read, Means())
+    return read_video(path, read, DecodeOptions())
 
 
 def i3d_rows(path: Path) -> int:
     settings = {"rate": 3, "window": 16, "stride": 1}
-    return read_video(path, lambda opened: len(Windows(settings, opened, ()).rows), Means())
+    return read_video(path, lambda opened: len(Windows(settings, opened, ()).rows), DecodeOptions())
 
 
 def numbers(path: Path, count: int) -> list[int | None]:
@@ -234,7 +235,9 @@ def test_a_turned_webm_with_alpha(tmp_path):
 
 
 def test_hdr_with_alpha(tmp_path, monkeypatch):
-    monkeypatch.setattr("reelqa.extract.convert._tone_mapped", lambda frame: np.zeros((32, 64, 3), np.uint8))  # slow
+    monkeypatch.setattr(
+        "reelqa.extract.decode.colour._tone_mapped", lambda frame: np.zeros((32, 64, 3), np.uint8)
+    )  # slow
     path = write_video(tmp_path / "a.mkv", sliding_bar(), color_trc=18, **WITH_ALPHA["ffv1.mkv"])
     assert np.array_equal(sample_frames(path, 4)[..., 0], 255 - sliding_bar()[..., 3])
     assert decodes_differently(str(path))

@@ -5,9 +5,9 @@ import torch
 from toy import SPEC, store, write_questions
 
 from reelqa.cache import FeatureCache
-from reelqa.train.asked_videos import AskedVideos
-from reelqa.train.corpus import Corpus
-from reelqa.train.diffusion.head import DiffusionHead
+from reelqa.train.data.asked_videos import AskedVideos
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.heads.diffusion.head import DiffusionHead
 
 
 def corpus_in(folder):

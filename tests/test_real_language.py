@@ -9,10 +9,10 @@ from reelqa.cache import Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Clip, Question
 from reelqa.extract.specs import clip_spec
-from reelqa.train.diffusion.clip_text import ClipText
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.generator.head import GeneratorConfig, GeneratorHead
-from reelqa.train.videos import Videos
+from reelqa.train.data.videos import Videos
+from reelqa.train.heads.diffusion.clip_text import ClipText
+from reelqa.train.heads.diffusion.head import DiffusionHead
+from reelqa.train.heads.generator.head import GeneratorConfig, GeneratorHead
 
 CPU = torch.device("cpu")
 

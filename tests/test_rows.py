@@ -12,7 +12,7 @@ from reelqa.cache.keys import feature_key
 from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
 from reelqa.train import QuestionDataset, train
-from reelqa.train.diffusion.head import _per_frame
+from reelqa.train.heads.diffusion.head import _per_frame
 from reelqa.train.prediction import run_corpus
 
 SPLITS = {"train": "abcd", "val": "e", "test": "f"}

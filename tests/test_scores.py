@@ -6,12 +6,12 @@ import torch
 from torchmetrics.functional.classification import binary_calibration_error
 
 from reelqa.common.records import Question
-from reelqa.train.head import Candidate, Prediction
+from reelqa.train.data.training_set import TrainingSet
+from reelqa.train.heads.base import Candidate, Prediction
 from reelqa.train.scoring import bootstrap
 from reelqa.train.scoring.bootstrap import interval, paired_interval
 from reelqa.train.scoring.calibration import Calibration, calibration_error
 from reelqa.train.scoring.scores import UNKNOWN_OVERLAP, describe, score, text_summaries
-from reelqa.train.training_set import TrainingSet
 
 
 def test_scores_by_hand():

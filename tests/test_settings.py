@@ -14,10 +14,10 @@ from reelqa import cli
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Dataset
 from reelqa.train import Run, ablations, train
-from reelqa.train.config import read_settings
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.loop import learning_rate
-from reelqa.train.step import Stepper
+from reelqa.train.engine.loop import learning_rate
+from reelqa.train.engine.step import Stepper
+from reelqa.train.heads.config import read_settings
+from reelqa.train.heads.diffusion.head import DiffusionHead
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_the_papers_values_for_a_data_set_yield_to_the_users(tmp_path, given, bl
 def test_more_epochs_for_a_finished_run_are_refused_with_a_command_that_works(go, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"batch_size": 48, "width": 16}
-    monkeypatch.setattr("reelqa.train.videos.Videos.count", lambda *arguments: 32)
+    monkeypatch.setattr("reelqa.train.data.videos.Videos.count", lambda *arguments: 32)
     options["clip_rows"] = 16  # the recipe's own value, which the command must give all the same
     run = go("classifier", options)
     with pytest.raises(ReelError, match="has finished") as refusal:

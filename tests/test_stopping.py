@@ -18,10 +18,10 @@ from toy import FAST, make_toy
 
 from reelqa.common.errors import ReelError
 from reelqa.train import Run, loop, train
-from reelqa.train.diffusion.head import DiffusionHead
-from reelqa.train.pretrained import load_pretrained, save_architecture
-from reelqa.train.step import Stepper
-from reelqa.train.training_set import TrainingSet
+from reelqa.train.data.training_set import TrainingSet
+from reelqa.train.engine.step import Stepper
+from reelqa.train.heads.diffusion.head import DiffusionHead
+from reelqa.train.heads.language.loading import load_pretrained, save_architecture
 
 SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 STORED = Path(__file__).with_name("format-1")

@@ -18,9 +18,9 @@ from toy import FAST, make_toy, write_questions
 from reelqa.cache import FeatureCache
 from reelqa.common.errors import ReelError
 from reelqa.train import Run, evaluate, loop, train
-from reelqa.train.batching import bucketed
+from reelqa.train.data.batching import bucketed
+from reelqa.train.engine.step import Stepper
 from reelqa.train.heads import HEADS
-from reelqa.train.step import Stepper
 
 SMALL = FAST | {"width": 32, "frozen_layers": 1, "epochs": 3, "min_steps": 0}
 QUESTIONS = ["what colour is it", "which shape is shown at the start"]

@@ -39,10 +39,10 @@ def use_text_videos(monkeypatch):
 
     monkeypatch.setattr("reelqa.extract.api.clip_spec", spec)
     monkeypatch.setattr("reelqa.extract.api.boxes_spec", lambda name: FeatureSpec(kind="boxes", dim=32, settings={}))
-    monkeypatch.setattr("reelqa.extract.share.Decoders", decoders)
-    monkeypatch.setattr("reelqa.extract.share.find_weights", lambda spec: None)
-    monkeypatch.setattr("reelqa.extract.backbones.Backbone", lambda *arguments: None)
-    monkeypatch.setattr("reelqa.extract.encoder.encode", encode)
+    monkeypatch.setattr("reelqa.extract.pipeline.fill_cache.DecoderPool", decoders)
+    monkeypatch.setattr("reelqa.extract.pipeline.fill_cache.find_weights", lambda spec: None)
+    monkeypatch.setattr("reelqa.extract.pipeline.model_runner.ModelRunner", lambda *arguments: None)
+    monkeypatch.setattr("reelqa.extract.pipeline.batcher.encode", encode)
 
 
 def write_videos(root, names, version=""):

@@ -63,7 +63,7 @@ def make_timm(folder: Path, architecture: str = "resnet10t", seed: int = 0, size
 
 def make_i3d(file: Path, seed: int = 0) -> Path:
     """Write random weights with the names and shapes of `rgb_imagenet.pt`. I3D has no smaller form."""
-    from reelqa.extract.i3d import units
+    from reelqa.extract.networks.i3d import units
 
     generator, weights = torch.Generator().manual_seed(seed), {}
     for name, outputs, inputs, size in units():

@@ -2,10 +2,10 @@
 
 from .ablations import tables
 from .comparison import compare
-from .dataset import QuestionDataset
+from .data.torch_dataset import QuestionDataset
 from .evaluation import evaluate
 from .prediction import predict
-from .run import Run
+from .runs.record import Run
 from .training import train
 
 __all__ = ["QuestionDataset", "Run", "compare", "evaluate", "predict", "tables", "train"]

@@ -5,32 +5,33 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..cache import FeatureCache
-from ..common.errors import ReelError
-from ..common.files import write_bytes
-from ..common.table import table
+from reelqa.cache import FeatureCache
+from reelqa.common.errors import ReelError
+from reelqa.common.files import write_bytes
+from reelqa.common.table import table
+
 from .evaluation import current_scores
-from .exam import Exam
-from .generator.story import FEATURE_INPUTS
 from .heads import HEADS
+from .heads.generator.story import FEATURE_INPUTS
 from .prediction import run_corpus
-from .resuming import FREE
-from .run import RECORD, Run
+from .runs.record import RECORD, Run
+from .runs.resuming import FREE
+from .runs.seeds import INCIDENTAL, settings_without
 from .scoring.bootstrap import Interval
 from .scoring.scores import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
-from .seeds import INCIDENTAL, settings_without
+from .scoring.task import EvalTask
 from .training import train
 
-Rows = dict[str, dict[str, Any]]  # a row's name, and how its settings differ from the paper's recipe
+Variants = dict[str, dict[str, Any]]  # a row's name, and how its settings differ from the paper's recipe
 
 _BARE = {"projector": False, "question_encoder": False}
 
 
-def _sweep(setting: str, *values: Any) -> Rows:
+def _sweep(setting: str, *values: Any) -> Variants:
     return {f"{setting} {value}": {setting: value} for value in values}
 
 
-PAPERS: dict[str, tuple[str, dict[str, Rows]]] = {
+PAPERS: dict[str, tuple[str, dict[str, Variants]]] = {
     "diffans": (
         "diffusion",
         {
@@ -95,24 +96,24 @@ def tables(
     titles = only or list(groups)
     for title in titles:  # before any row is trained in vain
         for changes in groups[title].values():
-            _require_as_asked(_place(folder, usual, changes), usual.updated(changes))
+            _require_as_asked(_row_folder(folder, usual, changes), usual.updated(changes))
     sections = []
     for title in titles:
         runs, results = [], {}
         for name, changes in groups[title].items():
             options = {"recipe": "paper", "resume": True, **_for_row(base, changes, given, **training)}
-            run = train(head, manifest.ref, _place(folder, usual, changes), cache=cache, device=device, **options)
+            run = train(head, manifest.ref, _row_folder(folder, usual, changes), cache=cache, device=device, **options)
             runs.append(run)
             _require_same_questions(runs[0], run)
-            exam = Exam.of(run, run_corpus(run, store), split=None, decoding=None)
-            results[name] = current_scores(exam, device=device, skip_missing=False, model_metrics=True)
+            task = EvalTask.of(run, run_corpus(run, store), split=None, decoding=None)
+            results[name] = current_scores(task, device=device, skip_missing=False, model_metrics=True)
         sections.append(_section(title, results))
     text = "\n\n".join(sections)
     write_bytes(folder / "tables.md", f"{text}\n".encode())
     return text
 
 
-def _place(folder: Path, usual: Any, changes: dict[str, Any]) -> Path:
+def _row_folder(folder: Path, usual: Any, changes: dict[str, Any]) -> Path:
     """Named by what differs, so that a row which several tables share is trained once."""
     differing = "-".join(f"{key}-{value}" for key, value in changes.items() if value != getattr(usual, key))
     return folder / re.sub(r"[^\w.-]", "", differing or "paper")

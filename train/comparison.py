@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ..cache import FeatureCache
-from ..cache.advice import command
-from ..common.errors import ReelError
+from reelqa.cache import FeatureCache
+from reelqa.cache.advice import command
+from reelqa.common.errors import ReelError
+
 from .evaluation import current_scores
-from .exam import GREEDY, Exam, folder_name, model_digest, read_metrics, read_results
 from .prediction import run_corpus
-from .run import Run
-from .scoring.report import FrameSampler
+from .runs.record import Run
+from .runs.seeds import seed_groups
+from .scoring.report import FrameLoader
 from .scoring.scores import UNKNOWN_OVERLAP, remarks
 from .scoring.side_by_side import Result, side_by_side
-from .seeds import seed_groups
+from .scoring.task import GREEDY, EvalTask, folder_name, model_digest, read_metrics, read_results
 
 
 def compare(
@@ -30,7 +31,7 @@ def compare(
     device: str = "auto",
     decoding: str | None = None,
     skip_missing: bool = False,
-    frames: FrameSampler | None = None,
+    frames: FrameLoader | None = None,
 ) -> str:
     """A table of accuracies, and of each model's difference from the first. A model is the mean of its seeds.
 
@@ -40,12 +41,12 @@ def compare(
     if decoding and not any(run.head == "gpt2" for run in opened):
         raise ReelError("--decoding is for gpt2 runs, and none of these is one")
     request = Request(opened, split, FeatureCache(cache), dataset, decoding, skip_missing)
-    sources = {run.folder: request.exam_or_stored(run) for run in opened}
+    sources = {run.folder: request.task_or_stored(run) for run in opened}
     request.require_same_questions(sources)
     results, unchecked = {}, []
     for run in opened:
         source = sources[run.folder]
-        if isinstance(source, Exam):
+        if isinstance(source, EvalTask):
             metrics = current_scores(
                 source, device=device, skip_missing=skip_missing, model_metrics=False, frames=frames
             )
@@ -90,20 +91,20 @@ class Request:
     decoding: str | None
     skip_missing: bool
 
-    def exam(self, run: Run, dataset: str | None) -> Exam:
-        return Exam.of(run, run_corpus(run, self.cache, dataset), self.split, self._decoding(run))
+    def task(self, run: Run, dataset: str | None) -> EvalTask:
+        return EvalTask.of(run, run_corpus(run, self.cache, dataset), self.split, self._decoding(run))
 
-    def exam_or_stored(self, run: Run) -> Exam | Result:
+    def task_or_stored(self, run: Run) -> EvalTask | Result:
         """Runs that were copied from another machine can be compared without their cache, and a colleague's too."""
         try:
-            exam = self.exam(run, self.dataset)
+            task = self.task(run, self.dataset)
         except ReelError:
             if self.dataset or not (stored := self._stored(run)):
                 raise
             return stored
-        if os.access(run.folder, os.W_OK) or self.dataset or exam.is_answered_by(exam.stored_metrics() or {}):
-            return exam
-        return self._stored(run) or exam
+        if os.access(run.folder, os.W_OK) or self.dataset or task.is_answered_by(task.stored_metrics() or {}):
+            return task
+        return self._stored(run) or task
 
     def _decoding(self, run: Run) -> str | None:
         return self.decoding if run.head == "gpt2" else None
@@ -119,12 +120,12 @@ class Request:
                     return _result(run, metrics)
         return None
 
-    def require_same_questions(self, sources: dict[Path, Exam | Result]) -> None:
+    def require_same_questions(self, sources: dict[Path, EvalTask | Result]) -> None:
         first, *others = sources.values()
         if all(other.asked == first.asked for other in others):
             return
         about = {
-            folder: source.labels() if isinstance(source, Exam) else source.metrics
+            folder: source.labels() if isinstance(source, EvalTask) else source.metrics
             for folder, source in sources.items()
         }
         sets = "".join(f"\n  {folder}: {found['split']} of {found['dataset_ref']}" for folder, found in about.items())
@@ -136,12 +137,12 @@ class Request:
     def _serves(self, dataset: str) -> bool:
         """Whether every run can be scored on a data set."""
         try:
-            exams = [self.exam(run, dataset) for run in self.runs]
+            tasks = [self.task(run, dataset) for run in self.runs]
         except ReelError:
             return False
-        for exam in exams:
-            enough = any if self.skip_missing or exam.run.skip_missing else all
-            if not enough(map(exam.corpus.has_features, exam.questions)):
+        for task in tasks:
+            enough = any if self.skip_missing or task.run.skip_missing else all
+            if not enough(map(task.corpus.has_features, task.questions)):
                 return False
         return True
 

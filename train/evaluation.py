@@ -3,18 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from ..cache import FeatureCache
-from ..common.device import pick_device
-from ..common.files import write_bytes, write_json
-from ..common.ranks import current_rank
-from ..common.records import is_correct
-from .exam import GREEDY, METRICS, PREDICTIONS, Exam
+from reelqa.cache import FeatureCache
+from reelqa.common.device import pick_device
+from reelqa.common.files import write_bytes, write_json
+from reelqa.common.ranks import current_rank
+from reelqa.common.records import is_correct
+
+from .data.training_set import TrainingSet
 from .parallel import joined, on_first
 from .prediction import answer_all, json_lines, lacking_inputs, row, run_corpus
-from .run import Run
-from .scoring.report import FrameSampler, render_report
+from .runs.record import Run
+from .scoring.report import FrameLoader, render_report
 from .scoring.scores import overlap, score, text_summaries
-from .training_set import TrainingSet
+from .scoring.task import GREEDY, METRICS, PREDICTIONS, EvalTask
 
 
 def evaluate(
@@ -27,7 +28,7 @@ def evaluate(
     decoding: str | None = None,
     skip_missing: bool = False,
     model_metrics: bool = True,
-    frames: FrameSampler | None = None,
+    frames: FrameLoader | None = None,
 ) -> dict[str, Any]:
     """Return the metrics, and write metrics.json, predictions.jsonl and report.html to the folder that they name.
 
@@ -36,21 +37,21 @@ def evaluate(
     """
     run = Run.open(run)
     corpus = run_corpus(run, FeatureCache(cache), dataset)
-    exam = Exam.of(run, corpus, split, decoding)
-    return score_exam(exam, device=device, skip_missing=skip_missing, model_metrics=model_metrics, frames=frames)
+    task = EvalTask.of(run, corpus, split, decoding)
+    return score_task(task, device=device, skip_missing=skip_missing, model_metrics=model_metrics, frames=frames)
 
 
 def current_scores(
-    exam: Exam, *, device: str, skip_missing: bool, model_metrics: bool, frames: FrameSampler | None = None
+    task: EvalTask, *, device: str, skip_missing: bool, model_metrics: bool, frames: FrameLoader | None = None
 ) -> dict[str, Any]:
     """The stored metrics where they are those of this model on this data, else new ones."""
-    stored = exam.stored_metrics() or {}
-    if exam.is_answered_by(stored):
+    stored = task.stored_metrics() or {}
+    if task.is_answered_by(stored):
         tried = "bertscore" in stored or "bertscore" in stored.get("unavailable", {})
         if tried or not (model_metrics and "decoding" in stored):
             return stored
-    return score_exam(
-        exam,
+    return score_task(
+        task,
         device=device,
         skip_missing=skip_missing or bool(stored.get("missing_features")),
         model_metrics=model_metrics or "bertscore" in stored or "bleurt" in stored,  # no figure is lost
@@ -58,16 +59,16 @@ def current_scores(
     )
 
 
-def score_exam(
-    exam: Exam, *, device: str, skip_missing: bool, model_metrics: bool, frames: FrameSampler | None = None
+def score_task(
+    task: EvalTask, *, device: str, skip_missing: bool, model_metrics: bool, frames: FrameLoader | None = None
 ) -> dict[str, Any]:
-    run, corpus, questions = exam.run, exam.corpus, exam.questions
+    run, corpus, questions = task.run, task.corpus, task.questions
     if not (skip_missing or run.skip_missing):
         corpus.require_features(questions)
     where = pick_device(device, current_rank().local)
     with joined(where):
         head = run.load(str(where))
-        predictions = answer_all(run, head, corpus, questions, exam.decoding)
+        predictions = answer_all(run, head, corpus, questions, task.decoding)
 
         def write() -> dict[str, Any]:
             vocabulary = getattr(head, "answers", None)
@@ -85,14 +86,14 @@ def score_exam(
                 for q, p in zip(questions, predictions, strict=True)
             ]
             training = TrainingSet.load(run.folder)
-            metrics = score(questions, predictions, _guesses(exam, training), vocabulary, summaries) | about
+            metrics = score(questions, predictions, _guesses(task, training), vocabulary, summaries) | about
             metrics |= overlap(questions, [bool(entry["correct"]) for entry in rows], corpus, training)
             if lacking := lacking_inputs(run, corpus, questions):
                 metrics["lacking_inputs"] = lacking
             if vocabulary is None:
-                metrics["decoding"] = exam.decoding or GREEDY
-            folder = exam.claim_folder()
-            metrics |= exam.labels() | {"folder": folder.name}
+                metrics["decoding"] = task.decoding or GREEDY
+            folder = task.claim_folder()
+            metrics |= task.labels() | {"folder": folder.name}
             write_bytes(folder / PREDICTIONS, json_lines(rows).encode())
             write_json(folder / METRICS, metrics)
             report = render_report(run, metrics, rows, questions, corpus, frames)
@@ -102,8 +103,8 @@ def score_exam(
         return on_first(write)
 
 
-def _guesses(exam: Exam, training: TrainingSet | None) -> dict[str, list[str]]:
+def _guesses(task: EvalTask, training: TrainingSet | None) -> dict[str, list[str]]:
     """From the run's own training answers. One that has no record of them may find them in the data set."""
-    if training is None and exam.has_training_questions:
-        training = TrainingSet.of(exam.corpus)
-    return training.guesses(exam.questions) if training else {}
+    if training is None and task.has_training_questions:
+        training = TrainingSet.of(task.corpus)
+    return training.guesses(task.questions) if training else {}

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
-from ..common.errors import ReelError
-from ..common.ranks import Rank, current_rank
-from ..common.signals import Stopped, StopRequest
+from reelqa.common.errors import ReelError
+from reelqa.common.ranks import Rank, current_rank
+from reelqa.common.signals import Stopped, StopRequest
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -33,13 +33,13 @@ def joined(device: torch.device) -> Iterator[None]:
         distributed.destroy_process_group()
 
 
-def place() -> Rank:
+def process_rank() -> Rank:
     return Rank(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else Rank()
 
 
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
-    values: list[Any] = [value] * place().world
+    values: list[Any] = [value] * process_rank().world
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
@@ -49,7 +49,7 @@ def on_first(work: Callable[[], T]) -> T:
     """Do something on the first rank only. Every rank gets its result, or its error."""
     outcome: Any = None
     try:
-        outcome = work() if place().number == 0 else None
+        outcome = work() if process_rank().number == 0 else None
     except ReelError as error:
         outcome = error
     outcome = gather(outcome)[0]
@@ -80,7 +80,7 @@ class SumOverRanks(torch.autograd.Function):
 
 def shared_map(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
     """`work(items)`, with each item done by exactly one rank."""
-    rank = place()
+    rank = process_rank()
     share = items[rank.number :: rank.world]
     parts = gather(work(share) if share else [])
     return [parts[index % rank.world][index // rank.world] for index in range(len(items))]

@@ -8,22 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..cache import FeatureCache
-from ..cache.advice import how_to_get
-from ..common.datasets import read_questions
-from ..common.errors import ReelError
-from ..common.files import write_bytes
-from ..common.progress import note
-from ..common.records import Question
-from .asked_videos import AskedVideos
-from .corpus import Corpus
-from .generator.head import INPUTS
-from .generator.story import side_inputs
-from .head import Head, Prediction
+from reelqa.cache import FeatureCache
+from reelqa.cache.advice import how_to_get
+from reelqa.common.datasets import read_questions
+from reelqa.common.errors import ReelError
+from reelqa.common.files import write_bytes
+from reelqa.common.progress import note
+from reelqa.common.records import Question
+
+from .data.asked_videos import AskedVideos
+from .data.corpus import Corpus
+from .data.videos import Videos
+from .heads.base import Head, Prediction
+from .heads.generator.head import INPUTS
+from .heads.generator.story import side_inputs
 from .parallel import shared_map
-from .run import Run
+from .runs.record import Run
 from .scoring.calibration import Calibration
-from .videos import Videos
 
 
 def run_corpus(run: Run, cache: FeatureCache, dataset: str | None = None) -> Corpus:

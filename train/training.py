@@ -8,25 +8,26 @@ from typing import Any
 
 import torch
 
-from ..cache import KINDS, FeatureCache
-from ..common.device import pick_device
-from ..common.errors import ReelError
-from ..common.files import TEMPORARY
-from ..common.progress import note
-from ..common.ranks import current_rank
-from ..common.records import Question, is_correct
-from ..common.signals import Stopped, StopRequest, stopping_like_ctrl_c
-from .corpus import Corpus
-from .head import Examples, Head, Prediction
+from reelqa.cache import KINDS, FeatureCache
+from reelqa.common.device import pick_device
+from reelqa.common.errors import ReelError
+from reelqa.common.files import TEMPORARY
+from reelqa.common.progress import note
+from reelqa.common.ranks import current_rank
+from reelqa.common.records import Question, is_correct
+from reelqa.common.signals import Stopped, StopRequest, stopping_like_ctrl_c
+
+from .data.corpus import Corpus
+from .data.training_set import TrainingSet
+from .engine.loop import CHECKPOINT, WEIGHTS, fit
+from .engine.weights import load_tensors
 from .heads import HEADS
-from .loop import CHECKPOINT, WEIGHTS, fit
+from .heads.base import Examples, Head, Prediction
 from .parallel import joined, on_first, shared_map, stop_if_asked
-from .resuming import latest_unfinished, require_same_task, resumed_config
-from .run import RECORD, Run
-from .run_folder import claimed, is_vacant, taken
+from .runs.folder import claimed, is_vacant, taken
+from .runs.record import RECORD, Run
+from .runs.resuming import latest_unfinished, require_same_task, resumed_config
 from .scoring.calibration import Calibration
-from .training_set import TrainingSet
-from .weights import load_tensors
 
 Log = Callable[[Path, dict[str, Any]], None]
 

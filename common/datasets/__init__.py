@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ..content import Contents
-from ..errors import ReelError
-from ..records import Clip, Dataset
+from reelqa.common.content import Contents
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.records import Clip, Dataset
+
 from .activitynet import ActivityNet
 from .check import check_dataset
 from .dramaqa import DramaQa
-from .files import some
 from .finder import VideoFinder
 from .history import History
 from .msrvtt import Msrvtt
@@ -68,7 +68,7 @@ def read_dataset(
     """
     if not root.is_dir():
         beside = sorted(path.name for path in root.parent.glob("[!.]*/"))
-        hint = f" (in {root.parent} there is {some(beside, 8)})" if beside else ""
+        hint = f" (in {root.parent} there is {first_few(beside, 8)})" if beside else ""
         problem = "this is a file; give the folder that holds it" if root.exists() else f"no such folder{hint}"
         published = "" if name in READERS else f"\nThe published sets are named {', '.join(READERS)}."
         raise ReelError(f"{root}: {problem}. {layout(name)}{published}")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from ..errors import ReelError
+from reelqa.common.errors import ReelError
+
 from .columns import Columns
 from .questions import ASKED, HEADINGS
 from .reader import Reader

@@ -1,8 +1,9 @@
 """The text of `reelqa data check`."""
 
-from ..records import SPLITS, Dataset, normalise_answer
-from ..table import table
-from .files import some
+from reelqa.common.errors import first_few
+from reelqa.common.records import SPLITS, Dataset, normalise_answer
+from reelqa.common.table import table
+
 from .splits import overlaps
 
 
@@ -11,10 +12,10 @@ def check_dataset(dataset: Dataset) -> str:
     clips, missing = dataset.clips.values(), dataset.missing_videos()
     lines = [
         f"{dataset.name} in {dataset.root}",
-        f"Files read: {some(dataset.sources, 6) or 'none'}",
+        f"Files read: {first_few(dataset.sources, 6) or 'none'}",
         f"Videos found: {len(clips):,} ({sum(bool(clip.subtitles) for clip in clips):,} with subtitles, "
         f"{sum(any(person.box for person in clip.people) for clip in clips):,} with boxes)",
-        f"Videos missing: {len(missing):,}" + (f" ({some(missing, 5)})" if missing else ""),
+        f"Videos missing: {len(missing):,}" + (f" ({first_few(missing, 5)})" if missing else ""),
     ]
     if dataset.questions:
         lines += ["", _splits(dataset, set(missing)), ""]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from ..errors import ReelError
+from reelqa.common.errors import ReelError
 
 
 class NoSuchColumns(ReelError):

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from ..errors import ReelError
-from ..limits import check_question
-from ..records import FOLDER_FPS, Box, Clip, Person, Question, Subtitle
+from reelqa.common.errors import ReelError
+from reelqa.common.limits import check_question
+from reelqa.common.records import FOLDER_FPS, Box, Clip, Person, Question, Subtitle
+
 from .columns import unread_notes
-from .files import expecting, read_json, tidy
+from .files import expecting, read_users_json, tidy
 from .people import box_or_none
 from .reader import Reader
 from .videos import FRAME_SUFFIXES
@@ -46,7 +47,7 @@ class DramaQa(Reader):
 
     def read_file(self, path: str, split: str | None) -> list[Question]:
         file, questions = self.root / path, {}
-        if not isinstance(records := read_json(file), list):
+        if not isinstance(records := read_users_json(file), list):
             raise ReelError(f"{file}: expected a list of questions")
         for number, record in enumerate(records, 1):
             where = f"{file}, record {number}"
@@ -83,7 +84,7 @@ class DramaQa(Reader):
     def annotate(self, clips: dict[str, Clip]) -> dict[str, Clip]:
         if paths := self.files_named("AnotherMissOh_script"):
             file = self.root / self.choose(paths, "script")
-            script = read_json(file)
+            script = read_users_json(file)
             for id, clip in clips.items():
                 with expecting("a shot's subtitles", f"{file}, shot {id}"):
                     clips[id] = clip._replace(subtitles=_subtitles(script.get(id) or {}))
@@ -104,7 +105,7 @@ class DramaQa(Reader):
             self.notes.append("AnotherMissOh_Visual.json was not found, so no boxes or metadata were read.")
         self.sources += paths
         for path in paths:
-            shots = read_json(file := self.root / path)
+            shots = read_users_json(file := self.root / path)
             with expecting("visual metadata by shot", file):
                 if "visual_results" in shots:
                     shots = {shot["vid"]: shot["image_info"] for shot in shots["visual_results"]}

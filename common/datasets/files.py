@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from ..errors import ReelError
-from ..limits import MAX_TEXT_FILE_BYTES
+from reelqa.common.errors import ReelError
+from reelqa.common.limits import MAX_TEXT_FILE_BYTES
 
 # File names by folder. A folder is written "" or "a/b/", so that folder + name is a path below the root.
 Listing = dict[str, list[str]]
@@ -54,7 +54,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         raise ReelError(f"{path}: not readable as JSON: {error}") from None
 
 
-def read_json(path: Path) -> Any:
+def read_users_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 
 
@@ -72,8 +72,3 @@ def expecting(form: str, where: object) -> Iterator[None]:
 def files_ending(listing: Listing, suffixes: tuple[str, ...]) -> list[str]:
     """Paths of the files with one of these lower-case endings, in any case."""
     return [folder + name for folder, names in listing.items() for name in names if name.lower().endswith(suffixes)]
-
-
-def some(names: list[str], shown: int = 3) -> str:
-    """The first few names, for a message."""
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

@@ -6,9 +6,10 @@ from contextlib import suppress
 from functools import cached_property
 from posixpath import basename, dirname, join
 
-from ..content import Contents
-from ..errors import ReelError
-from ..records import Clip
+from reelqa.common.content import Contents
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Clip
+
 from .history import History
 from .videos import Spellings, VideoNames, loose_stem, written_folder
 

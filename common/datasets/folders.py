@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from unicodedata import normalize
 
-from ..errors import ReelError
+from reelqa.common.errors import ReelError
 
 LITTER = (".", "~$", "__MACOSX", "lost+found")
 

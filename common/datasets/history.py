@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..records import Seen
+from reelqa.common.records import Seen
 
 
 @dataclass(frozen=True, kw_only=True)

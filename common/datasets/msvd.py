@@ -2,7 +2,8 @@
 
 from functools import cached_property
 
-from ..errors import ReelError
+from reelqa.common.errors import ReelError
+
 from .files import read_text
 from .reader import Reader
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from ..errors import ReelError
-from ..records import Question, normalise_answer
-from .files import expecting, read_json
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Question, normalise_answer
+
+from .files import expecting, read_users_json
 from .reader import Reader
 from .tables import Row
 from .videos import plain_number
@@ -44,7 +45,7 @@ class NextQa(Reader):
         if paths := self.files_named(f"add_reference_answer_{split}"):
             file = self.root / self.choose(paths, "second references")
             with expecting("{video: {qid: answer}}", file):
-                for video, answers in read_json(file).items():
+                for video, answers in read_users_json(file).items():
                     others |= {f"{video}_{qid}": (normalise_answer(str(text)),) for qid, text in answers.items()}
         levels = {name: (GROUPS[code[0]],) for code, name in TYPES.items()}
         return [

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-from ..errors import ReelError
-from ..records import SPLITS, Clip, Question
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.records import SPLITS, Clip, Question
+
 from .columns import NoSuchColumns, Unsupported, unread_notes
-from .files import some
 from .questions import ANSWERED, ASKED
 from .reader import EmptyFolder, Reader
 from .side_files import SIDE_SUFFIXES, SideFiles
@@ -52,7 +52,7 @@ class OwnSet(Reader):
             if split in files:
                 questions += self.read_file(self.choose(files[split], f"{split} questions"), split)
         if None in files and "train" in files:
-            self.notes.append(f"Not read, since the name gives no split: {some(files[None])}.")
+            self.notes.append(f"Not read, since the name gives no split: {first_few(files[None])}.")
         elif None in files:
             whole = self.read_file(self.choose(files[None], "questions"), None)
             if twice := {question.split for question in whole} & files.keys():
@@ -111,7 +111,7 @@ class OwnSet(Reader):
                     refusals.append((meant, error))
         for split, paths in unsupported.items():  # they hold questions, and are refused where they are the only ones
             if files.setdefault(split, paths) is not paths:
-                self.notes.append(f"Not read, since its columns ask for another task: {some(paths)}.")
+                self.notes.append(f"Not read, since its columns ask for another task: {first_few(paths)}.")
         if refusals and "train" not in files and None not in files:
             meant, cause = max(refusals, key=lambda refusal: refusal[0])
             if meant:

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..errors import ReelError
-from ..records import Box, Person
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Box, Person
+
 from .columns import Columns
 from .files import tidy
 from .tables import JSON_SUFFIXES, WORKBOOK_SUFFIXES, read_rows

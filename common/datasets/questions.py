@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from unicodedata import normalize
 
-from ..errors import ReelError
-from ..limits import check_question
-from ..progress import note
-from ..records import Clip, Question, normalise_answer
+from reelqa.common.errors import ReelError
+from reelqa.common.limits import check_question
+from reelqa.common.progress import note
+from reelqa.common.records import Clip, Question, normalise_answer
+
 from .columns import Columns, unread_notes
 from .files import tidy
 from .splits import split_named

@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
-from ..content import Contents, stamp
-from ..errors import ReelError
-from ..records import SPLITS, Clip, Dataset, Question
+from reelqa.common.content import Contents, stamp
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.records import SPLITS, Clip, Dataset, Question
+
 from .columns import Columns, unread_notes
-from .files import files_ending, some
+from .files import files_ending
 from .finder import VideoFinder
 from .folders import list_folder
 from .history import History
@@ -69,7 +70,7 @@ class Reader:
             self.notes.append(f"Test questions without an answer: {tests.count(None):,} of {len(tests):,}.")
         moved = {new: old for new, old in self.finder.moved.items() if new in clips}
         if moves := [f"{old} is {new}" for new, old in sorted(moved.items())]:
-            self.notes.append(f"Videos found in other places than before: {len(moves):,} ({some(moves)}).")
+            self.notes.append(f"Videos found in other places than before: {len(moves):,} ({first_few(moves)}).")
         return Dataset(
             name=self.name,
             root=self.root,
@@ -132,7 +133,7 @@ class Reader:
                 clips[id] = Clip(id, path)
         if len(clips) < len(paths):
             spare = sorted(set(paths) - {clip.path for clip in clips.values()})
-            self.notes.append(f"Not used, since another video has the same name: {some(spare)}.")
+            self.notes.append(f"Not used, since another video has the same name: {first_few(spare)}.")
         return clips
 
     @cached_property
@@ -171,9 +172,9 @@ class Reader:
         depth = min(path.count("/") for path in paths)
         top = [path for path in paths if path.count("/") == depth]
         if len(top) > 1:
-            raise ReelError(f"{self.root}: {some(top)} could each be the {what}; keep one in this folder")
+            raise ReelError(f"{self.root}: {first_few(top)} could each be the {what}; keep one in this folder")
         if len(paths) > 1:
-            self.notes.append(f"Read {top[0]} as the {what}, and not {some([p for p in paths if p != top[0]])}.")
+            self.notes.append(f"Read {top[0]} as the {what}, and not {first_few([p for p in paths if p != top[0]])}.")
         self.sources.append(top[0])
         return top[0]
 

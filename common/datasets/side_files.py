@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
 
-from ..errors import ReelError
-from ..files import is_readable
-from ..progress import note
-from ..records import Clip
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.files import is_readable
+from reelqa.common.progress import note
+from reelqa.common.records import Clip
+
 from .columns import unread_notes
-from .files import Listing, files_ending, some
+from .files import Listing, files_ending
 from .folders import list_folder
 from .people import read_people
 from .subtitles import read_subtitles
@@ -108,11 +109,11 @@ class SideFiles:
         failed = sorted(self.failures)
         notes = [f"Not read, so its video goes without: {self.failures[path]}." for path in failed[:FAILURES_SHOWN]]
         if more := failed[FAILURES_SHOWN:]:
-            notes.append(f"Nor could these be read: {some(more)}.")
+            notes.append(f"Nor could these be read: {first_few(more)}.")
         if spare := sorted(self._passed_over - self._chosen):
-            notes.append(f"Not used, since the video has another such file: {some(spare)}.")
+            notes.append(f"Not used, since the video has another such file: {first_few(spare)}.")
         if wider := sorted(path for path, unread in self._unread_columns.items() if unread):
-            notes += unread_notes(some(wider), (name for path in wider for name in self._unread_columns[path]))
+            notes += unread_notes(first_few(wider), (name for path in wider for name in self._unread_columns[path]))
         return notes
 
     def stray_notes(self) -> list[str]:
@@ -121,9 +122,11 @@ class SideFiles:
         strays = {choice.path for choices in named for choice in choices} - self._passed_over
         notes = []
         if strays:
-            notes.append(f"Not used, since no video beside it has its name: {some(sorted(strays))}.")
+            notes.append(f"Not used, since no video beside it has its name: {first_few(sorted(strays))}.")
         if self._unread_formats:
-            notes.append(f"Not used, since subtitles must be SRT, WebVTT, ASS or SSA: {some(self._unread_formats)}.")
+            notes.append(
+                f"Not used, since subtitles must be SRT, WebVTT, ASS or SSA: {first_few(self._unread_formats)}."
+            )
         return notes
 
 

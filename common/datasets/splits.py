@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import combinations
 
-from ..records import SPLITS, Question
-from .files import some
+from reelqa.common.errors import first_few
+from reelqa.common.records import SPLITS, Question
+
 from .videos import stem
 
 HELD_OUT = 0.1  # the share of videos in each split that we make
@@ -117,6 +118,6 @@ def overlaps(questions: list[Question], contents: Mapping[str, str]) -> list[str
         copies = [f"{originals[contents[video]]} = {video}" for video in others if contents[video] in originals]
         for what, names in ("Videos", sorted(videos[a] & videos[b])), ("Copies of one video", copies):
             if names:
-                listed = f"{len(names):,} ({some(names)})"
+                listed = f"{len(names):,} ({first_few(names)})"
                 sentences.append(f"{what} in both {a} and {b}, which makes {b} scores too high: {listed}.")
     return sentences

@@ -7,8 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import ReelError
-from ..records import Subtitle
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Subtitle
+
 from .files import read_text, tidy
 
 TIME = r"(?:\d+:)?\d{1,2}:\d{1,2}(?:[.,]\d{1,3})?"

@@ -8,7 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..errors import ReelError
+from reelqa.common.errors import ReelError
+
 from .columns import Columns, Header, NoSuchColumns, Unsupported
 from .files import parse_json, read_text
 from .workbooks import Sheet, read_sheets, shown_text, stored_text

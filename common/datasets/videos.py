@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from unicodedata import normalize
 
-from ..errors import ReelError
-from ..records import Clip
-from .files import Listing, files_ending, some
+from reelqa.common.errors import ReelError, first_few
+from reelqa.common.records import Clip
+
+from .files import Listing, files_ending
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".gif", ".apng", ".avi", ".divx", ".webm", ".mkv", ".ogv"),
@@ -95,7 +96,9 @@ class VideoNames:
     def find(self, name: str, where: str) -> str | None:
         found = self.candidates(name)
         if len(found) > 1:
-            raise ReelError(f"{where}: {name!r} could be {some([clip.path for clip in found])}; write its whole path")
+            raise ReelError(
+                f"{where}: {name!r} could be {first_few([clip.path for clip in found])}; write its whole path"
+            )
         return found[0].id if found else None
 
 

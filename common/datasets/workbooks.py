@@ -6,7 +6,8 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import ReelError
+from reelqa.common.errors import ReelError
+
 from .columns import Columns
 from .files import reading
 

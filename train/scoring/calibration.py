@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..head import Candidate
+from reelqa.train.heads.base import Candidate
 
 BINS = 10
 EPSILON = 1e-6

@@ -9,9 +9,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from ...common.errors import ReelError
-from ...common.progress import progress
-from ..pretrained import load_model
+from reelqa.common.errors import ReelError
+from reelqa.common.progress import progress
+from reelqa.train.heads.language.loading import load_model
 
 T = TypeVar("T")
 Pair = tuple[str, str]  # prediction, reference

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ...common.errors import ReelError
-from ...common.records import Question
-from ..corpus import Corpus
-from ..loop import best_epoch
-from ..run import Run
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Question
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.engine.loop import best_epoch
+from reelqa.train.runs.record import Run
+
 from .scores import caveats, confusions, group_table, headlines
 
-FrameSampler = Callable[[Path, int], np.ndarray]  # a video and a count, to uint8 [count, H, W, 3]
+FrameLoader = Callable[[Path, int], np.ndarray]  # a video and a count, to uint8 [count, H, W, 3]
 
 EXAMPLES = 6  # right ones, and as many wrong ones
 STRIP_FRAMES = 4
@@ -28,7 +29,7 @@ def render_report(
     rows: Sequence[dict[str, Any]],
     questions: Sequence[Question],
     corpus: Corpus,
-    frames: FrameSampler | None,
+    frames: FrameLoader | None,
 ) -> str:
     import jinja2
 
@@ -74,7 +75,7 @@ def _curves(history: list[dict[str, Any]]) -> str:
     return _data_url("svg+xml", lambda buffer: figure.savefig(buffer, format="svg"))
 
 
-def _strip(corpus: Corpus, question: Question, frames: FrameSampler | None) -> str | None:
+def _strip(corpus: Corpus, question: Question, frames: FrameLoader | None) -> str | None:
     """A few frames side by side; of a scene, those of its middle shot."""
     from PIL import Image
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ...common.errors import ReelError
-from ...common.records import Question, is_correct, normalise_answer
-from ...common.table import table
-from ..corpus import Corpus
-from ..head import Prediction
-from ..training_set import TrainingSet
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Question, is_correct, normalise_answer
+from reelqa.common.table import table
+from reelqa.train.data.corpus import Corpus
+from reelqa.train.data.training_set import TrainingSet
+from reelqa.train.heads.base import Prediction
+
 from .bootstrap import Interval, interval, paired_interval
 from .calibration import calibration_error
 
@@ -30,7 +31,7 @@ UNKNOWN_OVERLAP: dict[str, Any] = dict.fromkeys(
 SEEN_COLUMNS = ("videos seen in training", "accuracy on unseen videos")
 MAX_GROUPS = 12  # shown; metrics.json has them all
 
-Summary = Callable[[Sequence[int]], dict[str, float]]  # further scores of the questions at some indices
+GroupScorer = Callable[[Sequence[int]], dict[str, float]]  # further scores of the questions at some indices
 
 
 def _percent(values: Sequence[float] | np.ndarray) -> float:
@@ -42,7 +43,7 @@ def score(
     predictions: Sequence[Prediction | None],
     guesses: Mapping[str, Sequence[str]],
     vocabulary: Sequence[str] | None,
-    further: Sequence[Summary] = (),
+    further: Sequence[GroupScorer] = (),
 ) -> dict[str, Any]:
     """A question without a prediction, or with an answer outside the vocabulary, counts as wrong.
 
@@ -116,13 +117,13 @@ def overlap(
 
 def text_summaries(
     questions: Sequence[Question], said: Sequence[str], *, generated: bool, wups: bool, models: bool, device: str
-) -> tuple[list[Summary], dict[str, Any]]:
+) -> tuple[list[GroupScorer], dict[str, Any]]:
     """The metrics for phrases and sentences, and what metrics.json says about them."""
     if not (generated or wups):
         return [], {}
     from . import text_metrics
 
-    summaries: list[Summary] = []
+    summaries: list[GroupScorer] = []
     variants: dict[str, str] = {}
     unavailable: dict[str, str] = {}
     if generated:

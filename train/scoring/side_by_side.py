@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...common.table import table
+from reelqa.common.table import table
+
 from .bootstrap import interval, paired_interval
 from .scores import SEEN_COLUMNS, seen_cells
 

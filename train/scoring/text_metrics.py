@@ -12,7 +12,8 @@ from nltk.stem import PorterStemmer
 from nltk.translate.meteor_score import single_meteor_score
 from sacrebleu.metrics.bleu import BLEU
 
-from ...common.errors import ReelError
+from reelqa.common.errors import ReelError
+
 from .wordnet import load_wordnet
 from .wups import wups
 

@@ -10,7 +10,7 @@ from typing import Any
 import nltk
 from nltk.corpus.reader import WordNetCorpusReader
 
-from ...common.errors import ReelError
+from reelqa.common.errors import ReelError
 
 DEBIAN_WORDNET = Path("/usr/share/wordnet")
 

@@ -12,7 +12,8 @@ from typing import Any
 from nltk.stem import PorterStemmer
 from nltk.tokenize import word_tokenize
 
-from ...common.datasets.nextqa import TYPES
+from reelqa.common.datasets.nextqa import TYPES
+
 from .wordnet import load_wordnet
 
 EXACT_TYPES = {"db", "dc", TYPES["DB"], TYPES["DC"]}  # yes is close to no, and two to three, in WordNet

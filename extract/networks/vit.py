@@ -1,0 +1,117 @@
+"""CLIP's image tower: uint8 [images, size, size, 3] -> the projected, unnormalised embeddings [images, dim]."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reelqa.common.errors import ReelError
+
+from .fused_layers import NORM_EPS, Linear, Normalise, attention, norm, read_weights
+
+OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
+OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
+PLAIN_VIT = {"image_size", "layers", "width", "head_width", "mlp_ratio", "patch_size"}
+QUICK_GELU = 1.702  # x * sigmoid(1.702 x) = silu(1.702 x) / 1.702
+
+
+def load_clip(
+    settings: Mapping[str, Any], path: Path, device: torch.device, dtype: torch.dtype, fp8: bool = False
+) -> Callable[[Tensor], Tensor]:
+    config, preprocess = settings["config"]["model_cfg"], settings["config"].get("preprocess_cfg", {})
+    normalise = Normalise(preprocess.get("mean", OPENAI_MEAN), preprocess.get("std", OPENAI_STD), device, dtype)
+    vision = config["vision_cfg"]
+    if vision.keys() <= PLAIN_VIT and isinstance(vision.get("layers", 12), int):
+        tower = VisionTransformer(read_weights(path, device, "visual."), config, dtype, fp8)
+        # For another image size than that of the weights, open_clip resamples the positions.
+        if len(tower.positions) == (settings["size"] // tower.patch) ** 2 + 1:
+            return lambda pixels: tower(normalise(pixels))
+    if fp8:
+        raise ReelError("--precision fp8 needs a CLIP model whose image tower is a plain ViT, as OpenAI's are")
+    from reelqa.common.clip_towers import image_model  # open_clip takes seconds to import
+
+    model = image_model(config, path).to(device)
+
+    def encode(pixels: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            return model.encode_image(normalise(pixels).permute(0, 3, 1, 2), normalize=False)
+
+    return encode
+
+
+class Block(NamedTuple):
+    """The residual stream is kept without its biases; an offset is the sum of those that belong in it by then."""
+
+    attention_offset: Tensor
+    qkv: Linear
+    out: Linear
+    mlp_offset: Tensor
+    up: Linear
+    down: Linear
+
+
+class VisionTransformer:
+    """open_clip's plain ViT, rearranged so that a block is four matrix products, attention and two bare norms.
+
+    Each norm's gain and bias go into the next matrix, QuickGELU's constant into the two around it, and the
+    residual is added inside the product.
+    """
+
+    def __init__(self, w: Mapping[str, Tensor], config: Mapping[str, Any], dtype: torch.dtype, fp8: bool) -> None:
+        width, _, self.patch, _ = w["conv1.weight"].shape
+        self.heads = width // config["vision_cfg"].get("head_width", 64)
+        self.silu = config.get("quick_gelu", False)
+        # bf16 has too few digits to sum 48 updates in.
+        self.stream = torch.float32 if dtype == torch.bfloat16 else dtype
+        self.embed = Linear(w["conv1.weight"].permute(0, 2, 3, 1).flatten(1), None, dtype)
+        self.positions = w["positional_embedding"].to(self.stream, copy=True)
+        self.positions[0] = w["positional_embedding"][0] + w["class_embedding"]
+        self.first_norm = w["ln_pre.weight"].to(self.stream), w["ln_pre.bias"].to(self.stream)
+
+        def after_norm(norm: str, weight: Tensor, bias: Tensor | float, gain: float = 1) -> tuple[Tensor, Tensor]:
+            return weight * (gain * w[f"{norm}.weight"]), gain * (bias + weight @ w[f"{norm}.bias"])
+
+        gain = QUICK_GELU if self.silu else 1
+        offset = torch.zeros_like(w["class_embedding"])
+        layers = config["vision_cfg"].get("layers", 12)
+        self.blocks = []
+        for layer in range(layers):
+            at = f"transformer.resblocks.{layer}"
+            qkv = after_norm(f"{at}.ln_1", w[f"{at}.attn.in_proj_weight"], w[f"{at}.attn.in_proj_bias"])
+            up = after_norm(f"{at}.ln_2", w[f"{at}.mlp.c_fc.weight"], w[f"{at}.mlp.c_fc.bias"], gain)
+            mlp_offset = offset + w[f"{at}.attn.out_proj.bias"]
+            mlp_fp8 = fp8 and layer < layers - 1  # the last MLP sees only the class token, and costs nothing
+            self.blocks.append(
+                Block(
+                    offset,
+                    Linear(*qkv, dtype, fp8),
+                    Linear(w[f"{at}.attn.out_proj.weight"], None, dtype),
+                    mlp_offset,
+                    Linear(*up, dtype, mlp_fp8),
+                    Linear(w[f"{at}.mlp.c_proj.weight"] / gain, None, dtype, mlp_fp8),
+                )
+            )
+            offset = mlp_offset + w[f"{at}.mlp.c_proj.bias"]
+        self.last_offset = offset
+        self.project = Linear(*after_norm("ln_post", w["proj"].T, 0), torch.float32)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        count, grid, patch = len(images), images.shape[1] // self.patch, self.patch
+        patches = images[:, : grid * patch, : grid * patch].reshape(count, grid, patch, grid, patch * 3)
+        x = self.embed(patches.transpose(2, 3).reshape(count, grid * grid, -1))  # [images, patches, width]
+        x = F.pad(x, (0, 0, 1, 0)) + self.positions
+        _, tokens, width = x.shape
+        x = F.layer_norm(x, (width,), *self.first_norm, NORM_EPS).view(-1, width)
+        for block in self.blocks:
+            last = block is self.blocks[-1]
+            qkv = block.qkv(norm(x, block.attention_offset, block.qkv.dtype))
+            mixed = attention(qkv.view(count, tokens, 3, self.heads, -1), first_only=last)
+            if last:  # only the class token is read from here on
+                x = x[::tokens].contiguous()
+            block.out.add_to(x, mixed)
+            hidden = block.up.activated(norm(x, block.mlp_offset, block.up.dtype), self.silu, block.down.dtype)
+            block.down.add_to(x, hidden)
+        return self.project(norm(x.float(), self.last_offset, torch.float32))

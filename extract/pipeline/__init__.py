@@ -1,0 +1,1 @@
+"""Running an extraction: decoder processes, batches, devices, ranks and shards."""

@@ -1,0 +1,216 @@
+"""Filling the cache with one rank's share of a data set. Every way of running `extract` ends up here."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from reelqa.cache import FeatureCache, FeatureSpec, ManifestWriter, feature_key
+from reelqa.cache.spec import DECODING
+from reelqa.common.content import HASH_THREADS, stamp
+from reelqa.common.errors import ReelError
+from reelqa.common.files import is_readable
+from reelqa.common.progress import progress
+from reelqa.common.ranks import Rank
+from reelqa.common.records import Clip, Dataset
+from reelqa.extract.decode.integrity import check_file
+from reelqa.extract.decode.revisions import decodes_differently
+from reelqa.extract.specs import find_weights
+
+from .decoder_pool import DecoderPool, Job, has_nvdec
+from .ranks import Machine
+from .summary import Summary
+
+HASH_AHEAD = 64  # videos: few enough that the decoder still finds them in the page cache
+NVDEC_VIDEOS = 500  # fewer are done before it has started
+
+Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What to extract and how. It is the same for every rank."""
+
+    cache: FeatureCache
+    specs: Sequence[FeatureSpec]
+    precision: str
+    device: str
+    workers: int | None
+    limit: int | None
+    time_limit: float
+
+
+@dataclass(eq=False, kw_only=True)
+class ClipJob(Job):
+    id: str
+    keys: dict[str, str]  # by kind
+    stamp: tuple[int, int]
+
+    def has_changed(self) -> bool:
+        try:
+            return stamp(self.path) != self.stamp
+        except OSError:
+            return True
+
+
+def extract_share(
+    request: Request,
+    dataset: Dataset,
+    rank: Rank,
+    machine: Machine,
+    report: Callable[[str, int, str], AbstractContextManager[Advance]] = progress,
+) -> Summary:
+    """Split by id first and subtract the cache second, so that ranks agree however far each has come."""
+    with request.cache.recording(dataset) as manifest:
+        filler = CacheFiller(request, manifest)
+        filler.summary.filler = str(rank) if rank.world > 1 else ""
+        filler.summary.missing += filter(rank.owns, dataset.missing_videos())
+        clips = [clip for clip in islice(dataset.clips.values(), request.limit) if rank.owns(clip.id)]
+        waiting = [clip for clip in clips if not filler.is_cached(clip)]
+        filler.summary.cached = len(clips) - len(waiting)
+        if waiting:
+            with report("Extracting", len(waiting), "videos") as advance:
+                filler.fill(waiting, machine, advance)
+        unfinished = {*filler.summary.failed, *filler.summary.missing}
+        for spec in request.specs:
+            manifest.note_stored(spec, (clip.id for clip in clips if clip.id not in unfinished))
+        return filler.summary
+
+
+class CacheFiller:
+    def __init__(self, request: Request, manifest: ManifestWriter) -> None:
+        self.summary = Summary()
+        self._request, self._manifest = request, manifest
+        self._sets = {spec.kind: request.cache.feature_set(spec) for spec in request.specs}
+        for features in self._sets.values():
+            manifest.note_if_dropped(features)
+            features.mend()
+        self._has_old_rows = any(shard.decoding < DECODING for found in self._sets.values() for shard in found.shards)
+        self._misread: set[str] = set()  # the content of the videos that an earlier decoder got wrong
+        # Copies of one video are decoded once, for the first clip that needs their key.
+        self._taken: dict[str, dict[str, str]] = {kind: {} for kind in self._sets}
+        self._takers: dict[str, tuple[str, ...]] = {}  # for each clip, those decoded for the keys that it lacks
+
+    def _keys(self, clip: Clip, content: str) -> dict[str, str]:
+        return {kind: feature_key(features.spec, content, clip.people) for kind, features in self._sets.items()}
+
+    def _lacking(self, clip: Clip, content: str) -> dict[str, str]:
+        oldest = DECODING if content in self._misread else 1
+        keys = self._keys(clip, content)
+        return {kind: key for kind, key in keys.items() if self._sets[kind].decoding_of(key) < oldest}
+
+    def _needs_check(self, clip: Clip, content: str) -> bool:
+        """Whether its rows come from an earlier decoder, and nobody has looked whether that one got it right."""
+        if not self._has_old_rows or self._manifest.is_checked(content):
+            return False
+        decodings = (self._sets[kind].decoding_of(key) for kind, key in self._keys(clip, content).items())
+        return any(0 < decoding < DECODING for decoding in decodings)
+
+    def is_cached(self, clip: Clip) -> bool:
+        content = self._manifest.remembered(clip)
+        if content is None or self._lacking(clip, content):
+            return False
+        return not (self._needs_check(clip, content) and is_readable(self._manifest.path(clip)))
+
+    def _identify(self, clip: Clip) -> tuple[tuple[int, int], str]:
+        path = self._manifest.path(clip)
+        check_file(path)
+        before, content = stamp(path), self._manifest.identify(clip)
+        if self._needs_check(clip, content):
+            if decodes_differently(path):
+                self._misread.add(content)
+            else:
+                self._manifest.note_checked(content)
+        return before, content
+
+    def _identified(self, clips: list[Clip], pool: ThreadPoolExecutor) -> Iterator[tuple[Clip, Future]]:
+        ahead: deque[tuple[Clip, Future]] = deque()
+        for clip in clips:
+            ahead.append((clip, pool.submit(self._identify, clip)))
+            if len(ahead) > HASH_AHEAD:
+                yield ahead.popleft()
+        yield from ahead
+
+    def _jobs(self, clips: list[Clip], pool: ThreadPoolExecutor, advance: Advance) -> Iterator[Job]:
+        """The clips that need decoding, hashed just ahead of it. The others are settled on the way."""
+        for clip, identity in self._identified(clips, pool):
+            try:
+                before, content = identity.result()
+            except FileNotFoundError:
+                self.summary.missing.append(clip.id)
+            except (OSError, ReelError) as error:
+                self.summary.failed[clip.id] = getattr(error, "strerror", None) or str(error)
+            else:
+                lacking = self._lacking(clip, content)
+                takers = {kind: self._taken[kind].setdefault(key, clip.id) for kind, key in lacking.items()}
+                self._takers[clip.id] = tuple(takers.values())
+                if keys := {kind: key for kind, key in lacking.items() if takers[kind] == clip.id}:
+                    specs = [self._sets[kind].spec for kind in keys]
+                    yield ClipJob(self._manifest.path(clip), specs, clip.people, id=clip.id, keys=keys, stamp=before)
+                    continue
+            advance(1)
+
+    def fill(self, clips: list[Clip], machine: Machine, advance: Advance) -> None:
+        pool = ThreadPoolExecutor(HASH_THREADS)
+        try:
+            jobs = self._jobs(clips, pool, advance)
+            if first := next(jobs, None):  # a folder that was only moved or copied needs no model
+                self._run(chain([first], jobs), len(clips), machine, advance)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Count each clip that has not failed itself. A copy shares the fate of the clips decoded in its place."""
+        failed = self.summary.failed
+        for clip, takers in self._takers.items():
+            if causes := [failed[taker] for taker in takers if taker in failed]:
+                failed.setdefault(clip, causes[0])
+            elif clip in takers:
+                self.summary.done += 1
+            else:
+                self.summary.cached += 1
+
+    def _run(self, jobs: Iterator[Job], count: int, machine: Machine, advance: Advance) -> None:
+        request = self._request
+        self._check_writable()
+        workers = min(request.workers or machine.cores, count)
+        with ExitStack() as stack:
+            writers = {kind: stack.enter_context(s.writer(self._manifest.flush)) for kind, s in self._sets.items()}
+            decoders = DecoderPool(workers, request.time_limit, threads=max(machine.cores // workers, 1))
+            stack.enter_context(closing(decoders)).start(jobs)
+            # Imported only now, so that the decoders start up meanwhile.
+            from .batcher import encode
+            from .model_runner import ModelRunner, nvdec_decoders, pick_devices
+
+            devices = pick_devices(request.device, machine.local_rank, machine.local_ranks)
+            backbones = {}
+            for spec in request.specs:
+                weights = find_weights(spec)
+                backbones[spec.kind] = [ModelRunner(spec, weights, device, request.precision) for device in devices]
+            for device in devices:
+                if count >= NVDEC_VIDEOS and has_nvdec():
+                    decoders.add_nvdec(device.index, nvdec_decoders(device))
+            for finished in encode(decoders.messages(), backbones):
+                if finished:
+                    job, outcome = finished
+                    assert isinstance(job, ClipJob)
+                    if isinstance(outcome, str):
+                        self.summary.failed[job.id] = outcome
+                    elif job.has_changed():
+                        self.summary.failed[job.id] = "it changed while being read"
+                    else:
+                        for kind, rows in outcome.items():
+                            writers[kind].add(job.keys[kind], rows)
+                advance(bool(finished))
+                for writer in writers.values():
+                    writer.publish_if_due()
+
+    def _check_writable(self) -> None:
+        for features in self._sets.values():
+            folder = next(folder for folder in (features.folder, *features.folder.parents) if folder.exists())
+            if not os.access(folder, os.W_OK):
+                raise ReelError(f"cannot write to {folder}: it is read-only. Give another cache with --cache.")

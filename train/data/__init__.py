@@ -1,0 +1,1 @@
+"""Questions joined with their cached features, as the heads read them."""

@@ -1,0 +1,107 @@
+"""Making sure that a file of questions means the cached videos that its names lead to, and not others beside it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from reelqa.cache.advice import command, extract_command
+from reelqa.cache.data_folder import folder_id
+from reelqa.common.content import content_key
+from reelqa.common.datasets import READERS
+from reelqa.common.datasets.folders import list_folder
+from reelqa.common.datasets.questions import ASKED
+from reelqa.common.datasets.tables import read_rows
+from reelqa.common.datasets.videos import VideoNames, list_clips
+from reelqa.common.errors import ReelError
+from reelqa.common.files import is_readable
+
+from .corpus import Corpus
+
+DEPTH = 3  # of the folders below a file of questions that are searched; it may lie in a home folder
+VIDEO_FOLDER = re.compile(r"videos?|clips?|gifs?|frames", re.I)  # searched too, where they stand beside its folder
+
+
+class AskedVideos:
+    """The videos that one file of questions names."""
+
+    def __init__(self, corpus: Corpus, questions: Path, run: Path, options: Sequence[object] = ()) -> None:
+        """`options` are the other words of the `predict` command, for advice."""
+        self._options = options
+        self._corpus, self._questions, self._run = corpus, questions, run
+        self._folder = questions.parent
+        self._listing = list_folder(self._folder, DEPTH)
+        self._nearby = {self._folder: VideoNames(list_clips(self._listing))}
+        above = self._folder.resolve().parent
+        for name in filter(VIDEO_FOLDER.fullmatch, os.listdir(above) if is_readable(above) else ()):
+            if os.path.isdir(above / name) and is_readable(above / name):
+                self._nearby[above / name] = VideoNames(list_clips(list_folder(above / name, DEPTH)))
+        # The set's own question files may name their videos by the paths of another machine.
+        own_files = (corpus.dataset.root / name for name in corpus.dataset.sources)
+        self._is_own_file = os.path.realpath(questions) in map(os.path.realpath, own_files)
+
+    def _files(self, name: str) -> list[Path]:
+        """What a name may mean outside the cache. A path counts from the file's folder or from the current one."""
+        for path in self._folder / name, Path(name):
+            if os.path.isfile(path):
+                return [path]
+        for folder, names in self._nearby.items():
+            if clips := names.candidates(name):
+                return [folder / clip.path for clip in clips]
+        return []
+
+    def find(self, name: str, where: str) -> str | None:
+        """The cached video's id. A name that means another file is refused."""
+        corpus, direct = self._corpus, self._listing.direct_path(name)
+        if not (video := corpus.names.find(name, where) or corpus.names.find(direct, where)):
+            return None
+        cached = corpus.dataset.root / corpus.dataset.clips[video].path
+        if Path(name) == cached:
+            return video
+        if not (files := self._files(name)):
+            return video if self._is_own_file else corpus.find_video(direct, where)
+        if any(self._is_cached_video(video, file) for file in files):
+            return video
+        raise ReelError(
+            f"{where}: {name!r} could be {files[0]} or {cached}, which {corpus.dataset.name} has and which is another "
+            f"video. For the first: {self.how_to_answer()} For the second, write its whole path."
+        )
+
+    def _is_cached_video(self, video: str, file: Path) -> bool:
+        dataset = self._corpus.dataset
+        clip = dataset.clips[video]
+        if os.path.realpath(file) == os.path.realpath(dataset.root / clip.path):
+            return True
+        seen = self._corpus.manifest.contents.remembered(clip)
+        return seen is not None and content_key(str(file)) == seen.key
+
+    def how_to_answer(self) -> str:
+        """A sentence with the commands that answer the questions about new videos."""
+        specs, cache = [found.spec for found in self._corpus.features], self._corpus.cache.path
+        if any(spec.imported for spec in specs):
+            return "the run's features were imported, so give each new video's path to `reelqa ask`."
+        meant = [self._files(name) for name in {row["video"] for _, row in read_rows(self._questions, ASKED)}]
+        if all(meant):
+            files = [candidates[0].resolve() for candidates in meant]
+            # The file's own folder has the other videos that it names too.
+            are_below = all(file.is_relative_to(self._folder.resolve()) for file in files)
+            folder = self._folder if are_below else Path(os.path.commonpath([file.parent for file in files]))
+            if self._would_extract(dataset := self._name_for(folder), folder, files):
+                predict = command(cache, "predict", self._run, self._questions, "--dataset", dataset, *self._options)
+                return f"run `{extract_command(cache, dataset, folder, specs)}`, then `{predict}`."
+        return "put them in a folder of their own with a file of just their questions, and `predict` that file."
+
+    def _would_extract(self, name: str, folder: Path, files: list[Path]) -> bool:
+        """A folder's own question files may leave them out, or not be readable."""
+        try:
+            clips = self._corpus.cache.read_dataset(name, folder).clips.values()
+        except ReelError:
+            return False
+        return set(files) <= {(folder / clip.path).resolve() for clip in clips}
+
+    def _name_for(self, folder: Path) -> str:
+        """The folder's own name, unless that stands for a published set or another folder."""
+        name, cache = re.sub(r"[^\w-]+", "-", folder.resolve().name).strip("-") or "new", self._corpus.cache
+        own = cache.manifest_of(name, folder).ref
+        taken = {*READERS, *(manifest.name for manifest in cache.manifests() if manifest.ref != own)}
+        return f"{name}-{folder_id(folder)}" if name in taken else name

@@ -1,0 +1,108 @@
+"""DiffAns as its paper has it. B is the batch, L the words, F the video's rows, D the width, A the answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reelqa.common.errors import ReelError
+from reelqa.train.heads.base import Batch
+from reelqa.train.heads.config import positive
+from reelqa.train.heads.layers import Attention, Memory, feed_forward, masked_mean, output_mlp
+
+from .denoiser import Condition, Denoiser, DiffusionConfig
+
+BLOCKS = {"msvd": 4, "msrvtt": 2, "tgif": 3}
+HALVING_EPOCHS = {"msvd": 5, "msrvtt": 5}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperConfig(DiffusionConfig):
+    encoder_heads: int = positive(8)  # of the question encoder's attention
+    batch_norm: bool = True  # in the output MLPs
+    # The rows of Table 3:
+    condition_generator: bool = True
+    projector: bool = True
+    question_encoder: bool = True
+
+    def unused(self) -> dict[str, str]:
+        unused = super().unused()
+        if not self.question_encoder:
+            unused["encoder_heads"] = "without a question encoder"
+        if not (self.denoiser or self.condition_generator):
+            names = ["heads", "batch_norm", "output_dropout"] + ([] if self.question_encoder else ["dropout"])
+            unused |= dict.fromkeys(names, "without a denoiser and a condition generator")
+        return unused
+
+
+class QuestionEncoder(nn.Module):
+    def __init__(self, width: int, config: PaperConfig) -> None:
+        super().__init__()
+        self.attention = Attention(width, config.encoder_heads, config.dropout)
+        self.feed_forward = feed_forward(width, config.dropout)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, words: Tensor, mask: Tensor) -> Tensor:
+        x = words + self.attention(words, self.attention.memory(words), mask)
+        return self.norm(x + self.feed_forward(x))  # Eq. 5: [B, L, D]
+
+
+class ConditionGenerator(nn.Module):
+    def __init__(self, width: int, config: PaperConfig) -> None:
+        super().__init__()
+        self.self_attention = Attention(width, config.heads, config.dropout)
+        self.cross_attention = Attention(width, config.heads, config.dropout)
+        self.feed_forward = feed_forward(width, config.dropout)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, words: Tensor, mask: Tensor, frames: Tensor, explain: bool) -> tuple[Tensor, Tensor | None]:
+        query = words + self.self_attention(words, self.self_attention.memory(words), mask)  # Eq. 10
+        video = self.cross_attention.memory(frames)
+        fused = query + self.cross_attention(query, video)  # Eq. 11
+        attention = masked_mean(self.cross_attention.weights(query, video), mask) if explain else None  # [B, F]
+        return self.norm(fused + self.feed_forward(fused)), attention  # Eq. 12: [B, L, D]
+
+
+class DiffAns(nn.Module):
+    def __init__(self, config: PaperConfig, width: int, dims: Mapping[str, int], answers: int) -> None:
+        """`dims` gives the width of each kind of feature."""
+        super().__init__()
+        for name, heads in {"heads": config.heads, "encoder_heads": config.encoder_heads}.items():
+            if width % heads:
+                raise ReelError(f"{name}={heads} does not divide the width, {width}")
+        if not config.projector and max(dims.values()) > width:
+            raise ReelError(f"projector=false needs features no wider than the language model's {width}")
+        self.width, self.kinds = width, list(dims)
+        projectors = {kind: nn.Sequential(nn.Linear(dim, width), nn.LayerNorm(width)) for kind, dim in dims.items()}
+        self.projectors = nn.ModuleDict(projectors) if config.projector else None
+        self.question_encoder = QuestionEncoder(width, config) if config.question_encoder else None
+        self.generator = ConditionGenerator(width, config) if config.condition_generator else None
+        mlp = partial(output_mlp, width, answers, config.output_dropout, config.batch_norm)
+        self.classifier = mlp() if self.generator else nn.Linear(2 * width, answers)
+        if config.denoiser:
+            self.answer_encoder = nn.Linear(answers, width)
+            self.denoiser = Denoiser(width, config)
+            self.answer_decoder = mlp()
+
+    def _project(self, kind: str, rows: Tensor) -> Tensor:
+        """Eq. 9. Without a projector, narrower features are filled up with zeros."""
+        return self.projectors[kind](rows) if self.projectors else F.pad(rows, (0, self.width - rows.shape[-1]))
+
+    def condition(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
+        mask = batch["mask"]  # [B, L]
+        frames = torch.cat([self._project(kind, batch[kind].float()) for kind in self.kinds], 1)  # [B, F, D]
+        if self.question_encoder:
+            words = self.question_encoder(words, mask)
+        if self.generator:
+            tokens, attention = self.generator(words, mask, frames, explain)
+            return Condition(tokens, mask, self.classifier(masked_mean(tokens, mask)), attention)  # Eq. 13
+        logits = self.classifier(torch.cat([frames.mean(1), masked_mean(words, mask)], -1))
+        return Condition(torch.cat([frames, words], 1), F.pad(mask, (frames.shape[1], 0), value=True), logits)
+
+    def denoise(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
+        """A noisy distribution [B, A] to the logits of the clean one."""
+        encoded = self.answer_encoder(x)  # Eq. 17
+        return self.answer_decoder(self.denoiser(encoded, t, memories, condition.mask))  # Eq. 18 to 20

@@ -1,0 +1,224 @@
+"""The default recipe's network: answers grounded in CLIP's text space, and frames read in order.
+
+B is the batch, F the video's rows, D the width, A the answers, E the width of CLIP's space.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from reelqa.train.heads.base import Batch
+from reelqa.train.heads.config import fraction, positive
+from reelqa.train.heads.layers import Memory, Standardise, masked_mean
+
+from .denoiser import Condition, Denoiser, DiffusionConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroundedConfig(DiffusionConfig):
+    epochs: int = positive(6)
+    learning_rate: float = positive(6e-4)
+    backbone_rate: float = positive(0.03)
+    weight_decay: float = 0.05
+    warmup_epochs: float = 0.5
+    decay: bool = True
+    average_epochs: float = 2.0
+    min_steps: int = 75
+    frozen_layers: int = 11
+    max_tokens: int = positive(8192)  # the longest question, at a token a byte
+    cloze: bool = True
+    output_dropout: float = fraction(0.4)
+    heads: int = positive(8)
+    blocks: int = positive(1)
+    intensity_scale: float = positive(1.0)
+    sampling_steps: int = 5
+    width: int = positive(512)
+    question_dropout: float = fraction(0.2)
+    video_dropout: float = fraction(0.5)
+    tied_answers: bool = True  # score and encode answers through their CLIP text embeddings
+    similarity: bool = True  # add the frames' CLIP similarity to each answer, weighted by the question
+    mentions: bool = True  # weigh answers that stand in the question itself
+    frame_attention: bool = False  # weigh frames by their content
+    frame_order: bool = True  # weigh frames by their position, and see how they change
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | ({} if self.denoiser else dict.fromkeys(("heads", "dropout"), "without a denoiser"))
+
+
+def _zeros(inputs: int, outputs: int) -> nn.Linear:
+    """A layer that starts silent, so that its term grows only as far as it helps."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Reading(NamedTuple):
+    token: Tensor  # [B, D]
+    pooled: Tensor  # [B, dim]
+    attention: Tensor  # [B, F]
+
+
+class FrameReader(nn.Module):
+    """One kind of feature to one token, as the question needs it."""
+
+    ramp: Tensor
+
+    def __init__(self, dim: int, rows: int, config: GroundedConfig) -> None:
+        super().__init__()
+        self.register_buffer("ramp", torch.linspace(-1, 1, rows), persistent=False)
+        self.standardise, self.dropout = Standardise(dim), nn.Dropout(config.video_dropout)
+        self.project = nn.Linear(dim, config.width)
+        self.query = _zeros(config.width, dim) if config.frame_attention else None
+        self.position = _zeros(config.width, 2) if config.frame_order else None
+        if config.frame_order:
+            self.standardise_trend = Standardise(dim)  # apart, because change is small beside content
+            self.trend, self.trend_gate = _zeros(dim, config.width), nn.Linear(config.width, config.width)
+
+    def fit(self, rows: Tensor) -> None:
+        self.standardise.fit(rows)
+        if self.position:
+            self.standardise_trend.fit(self.ramp @ self.standardise(rows))
+
+    def forward(self, rows: Tensor, question: Tensor) -> Reading:
+        frames = self.standardise(rows)  # [B, F, dim]
+        scores = frames.new_zeros(frames.shape[:2])
+        if self.query:
+            scores = scores + (frames * self.query(question)[:, None]).sum(-1) / math.sqrt(frames.shape[-1])
+        if self.position:
+            slope, bend = self.position(question).split(1, -1)  # enough to favour the start, middle or end
+            scores = scores + slope * self.ramp + bend * (2 * self.ramp.square() - 1)
+        attention = scores.softmax(-1)
+        pooled = (attention[..., None] * frames).sum(1)
+        token = self.project(self.dropout(pooled))
+        if self.position:
+            trend = self.standardise_trend((self.ramp[:, None] * frames).sum(1))
+            token = token + 0.3 * self.trend(self.dropout(trend)) * self.trend_gate(question).sigmoid()
+        return Reading(token, pooled, attention)
+
+
+class Similarity(nn.Module):
+    """What CLIP itself sees of each answer in each frame, centred and scaled to unit variance."""
+
+    frame_mean: Tensor
+    scale: Tensor
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("frame_mean", torch.zeros(dim))
+        self.register_buffer("scale", torch.ones(()))
+
+    def fit(self, rows: Tensor, answers: Tensor) -> None:
+        self.frame_mean.copy_(F.normalize(rows.float(), dim=-1).mean((0, 1)))
+        if (deviation := self(rows[:: len(rows) // 256 + 1], answers).std()) > 1e-6:
+            self.scale /= deviation
+
+    def forward(self, rows: Tensor, answers: Tensor) -> Tensor:
+        """[B, F, E] and centred [A, E] to [B, F, A]."""
+        return (F.normalize(rows.float(), dim=-1) - self.frame_mean) * self.scale @ answers.T
+
+
+class Grounded(nn.Module):
+    text: Tensor  # [A, E]: the answers' CLIP embeddings
+    log_prior: Tensor  # [A]
+    gate_start: Tensor
+
+    def __init__(self, config: GroundedConfig, words: int, dims: Mapping[str, int], answers: int, text: bool) -> None:
+        """`words` is the language model's width. Without `text`, the terms that need CLIP's text tower are left out."""
+        super().__init__()
+        width, clip = config.width, dims["clip"] if text else 0
+        self.config = config
+        self.register_buffer("text", torch.zeros(answers, clip))
+        self.register_buffer("log_prior", torch.zeros(answers))
+        self.standardise_text, self.standardise_question = Standardise(clip), Standardise(2 * words)
+        self.question = nn.Sequential(nn.Dropout(config.question_dropout), nn.Linear(2 * words, width))
+        self.readers = nn.ModuleDict({kind: FrameReader(dim, config.rows(kind), config) for kind, dim in dims.items()})
+        self.mix = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 2 * width),
+            nn.GELU(),
+            nn.Dropout(config.output_dropout),
+            nn.Linear(2 * width, width),
+        )
+        self.norm = nn.Sequential(nn.LayerNorm(width), nn.Dropout(config.output_dropout))
+        self.classifier = _zeros(width, answers)
+        self.gates = _zeros(width, 3)  # of the mean similarity, the peak similarity and the mentions
+        self.register_buffer("gate_start", torch.tensor([0.5, 0.0, 0.0]))
+        self.similarity = Similarity(clip) if text and config.similarity else None
+        self.tied = text and config.tied_answers
+        if self.tied:
+            self.to_text, self.video_to_text = _zeros(width, clip), _zeros(width, clip)
+        if config.denoiser:
+            self.answer_encoder = nn.Linear(clip if self.tied else answers, width)
+            self.denoiser = Denoiser(width, config)
+            self.answer_decoder = _zeros(width, clip if self.tied else answers)
+
+    @staticmethod
+    def pool(words: Tensor, mask: Tensor) -> Tensor:
+        """[B, 2 * words]: the last token before the end, which in a cloze is the blank, and the mean."""
+        last = torch.arange(mask.shape[1], device=mask.device) == mask.sum(1, keepdim=True) - 2
+        return torch.cat([masked_mean(words, last), masked_mean(words, mask)], -1)
+
+    @torch.no_grad()
+    def fit(self, questions: Tensor, sample: Batch, counts: Tensor, text: Tensor | None) -> None:
+        """Set the statistics from a sample of the training set and its pooled questions."""
+        self.standardise_question.fit(questions)
+        self.log_prior.copy_((counts + 0.5).log())
+        for kind, reader in self.readers.items():
+            reader.fit(sample[kind])  # type: ignore[operator]
+        if text is not None:
+            self.text.copy_(text)
+            self.standardise_text.fit(text)
+        if self.similarity:
+            self.similarity.fit(sample["clip"], self.text - self.standardise_text.mean)
+        # How much more, or less, often a mentioned answer is right than its frequency alone would make it.
+        mentioned = self._mentioned(sample["mentions"], len(counts))
+        right = mentioned.gather(1, sample["labels"][:, None]).sum()
+        self.gate_start[2] = ((right + 1) / ((mentioned @ counts).sum() / counts.sum() + 1)).log()
+
+    @staticmethod
+    def _mentioned(mentions: Tensor, answers: int) -> Tensor:
+        """Answers' numbers [B, n], filled up with -1, to [B, A]."""
+        return torch.zeros(len(mentions), answers + 1, device=mentions.device).scatter_(1, mentions + 1, 1.0)[:, 1:]
+
+    def condition(self, pooled: Tensor, batch: Batch) -> Condition:
+        """With batch["answers"], the embeddings of other answers than the vocabulary's, those are scored instead."""
+        question = self.question(self.standardise_question(pooled))  # [B, D]
+        readings: dict[str, Reading] = {kind: reader(batch[kind], question) for kind, reader in self.readers.items()}
+        x = question + sum(reading.token for reading in readings.values())
+        x = x + self.mix(x)
+        state = self.norm(x)  # [B, D]
+
+        text = batch.get("answers", self.text)
+        # Other answers have no learned terms of their own, so none of them gets any: all are judged by meaning alone.
+        logits = (
+            state.new_zeros(len(state), len(text)) if "answers" in batch else self.log_prior + self.classifier(state)
+        )
+        gates = (self.gate_start + 0.2 * self.gates(state))[..., None]  # [B, 3, 1]
+        embedded = self.standardise_text(text) / math.sqrt(text.shape[1]) if self.tied else None
+        if embedded is not None:
+            meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * readings["clip"].pooled
+            logits = logits + meaning @ embedded.T
+        if self.similarity:
+            seen = self.similarity(batch["clip"], text - self.standardise_text.mean)  # [B, F, A]
+            mean = (readings["clip"].attention[:, None] @ seen)[:, 0]
+            logits = logits + gates[:, 0] * mean + gates[:, 1] * (seen.amax(1) - seen.mean(1))
+        if self.config.mentions:
+            logits = logits + gates[:, 2] * self._mentioned(batch["mentions"], len(text))
+
+        tokens = torch.stack([x, question, *(reading.token for reading in readings.values())], 1)
+        attention = torch.cat([reading.attention for reading in readings.values()], 1)
+        return Condition(tokens, None, logits, attention, embedded)
+
+    def denoise(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
+        """A noisy distribution [B, A] to the logits of the clean one, as a correction of the classifier's."""
+        x = x - x.mean(-1, keepdim=True)
+        if condition.answers is None:
+            return condition.logits + self.answer_decoder(self.denoiser(self.answer_encoder(x), t, memories, None))
+        state = self.denoiser(self.answer_encoder(x @ condition.answers), t, memories, None)
+        return condition.logits + 0.5 * self.answer_decoder(state) @ condition.answers.T

@@ -1,0 +1,101 @@
+"""The generator's inputs as tensors. Questions about one video can share a row, and so one pass over its context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from reelqa.train.data.batching import UNLIMITED, bucketed, cut, padded
+from reelqa.train.data.videos import Videos
+from reelqa.train.heads.base import Batch
+
+from .story import FEATURE_SEGMENTS, Context, Segment
+
+IGNORED = -100
+LENGTH_STEP, PLACES_STEP = 32, 128
+
+
+class Prompt(NamedTuple):
+    clip_ids: tuple[str, ...]
+    context: Context  # the same object for questions that can share a row
+    question: list[int]
+    target: Sequence[int] = ()  # the answer and the end token; empty when generating
+
+    @property
+    def own_length(self) -> int:
+        return len(self.question) + max(len(self.target), 1)
+
+
+def row_length(row: Sequence[Prompt]) -> int:
+    return len(row[0].context.items) + sum(prompt.own_length for prompt in row)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoryBatches:
+    prompts: Sequence[Prompt]
+    videos: Videos
+    start: int  # the token that opens an answer
+    batch_size: int
+    batch_tokens: int
+    accumulate: bool
+    per_row: int
+    few_shapes: bool  # round sizes up, so that most batches have a CUDA graph
+
+    def plan(self, random: np.random.Generator) -> list[list[list[Prompt]]]:
+        by_context: dict[int, list[Prompt]] = {}
+        for index in random.permutation(len(self.prompts)):
+            by_context.setdefault(id(self.prompts[index].context), []).append(self.prompts[index])
+        size = min(self.per_row, self.batch_size)
+        rows = [group[start : start + size] for group in by_context.values() for start in range(0, len(group), size)]
+        rows_per_step = round(self.batch_size * len(rows) / len(self.prompts))
+        tokens = UNLIMITED if self.accumulate else self.batch_tokens
+        steps = bucketed([row_length(row) for row in rows], max(rows_per_step, 1), random, tokens)
+        return [[rows[index] for index in step] for step in steps]
+
+    def passes(self, items: Sequence[Sequence[Prompt]]) -> list[list[Sequence[Prompt]]]:
+        lengths = [row_length(row) for row in items]
+        parts = cut(range(len(items)), lengths, lambda count, longest: count * longest <= self.batch_tokens)
+        return [[items[index] for index in part] for part in parts]
+
+    def weight(self, items: Sequence[Sequence[Prompt]]) -> int:
+        return sum(len(prompt.target) for row in items for prompt in row)
+
+    def _rounded(self, count: int, step: int) -> int:
+        return -(-count // step) * step if self.few_shapes else count
+
+    def batch(self, items: Sequence[Sequence[Prompt]]) -> Batch:
+        """[B, L] each: ids, segments, positions, and owners (0 for the context, n for the row's nth question, -1 for
+        padding). [N] each: the flat places that predict an answer's token, and those targets. For each kind of
+        feature: its rows [R, dim] and their flat places, where B * L stands for nowhere.
+        """
+        length = self._rounded(max(map(row_length, items)), LENGTH_STEP)
+        ids, segments, positions = np.zeros((3, len(items), length), np.int64)
+        owners = np.full((len(items), length), -1)
+        places: list[int] = []
+        targets: list[int] = []
+        for number, row in enumerate(items):
+            context = row[0].context.items
+            at = shared = len(context)
+            segments[number, :at], ids[number, :at] = context.T
+            positions[number, :at], owners[number, :at] = range(at), 0
+            for owner, prompt in enumerate(row, 1):
+                answer, end = at + len(prompt.question), at + prompt.own_length
+                ids[number, at:end] = [*prompt.question, self.start, *prompt.target[:-1]]
+                segments[number, at:answer], segments[number, answer:end] = Segment.QUE, Segment.ANS
+                positions[number, at:end], owners[number, at:end] = range(shared, shared + end - at), owner
+                places += range(number * length + answer, number * length + end)
+                targets += prompt.target or [IGNORED]
+                at = end
+        arrays = {"ids": ids, "segments": segments, "positions": positions, "owners": owners}
+        for name, values, fill in ("places", places, 0), ("targets", targets, IGNORED):
+            arrays[name] = padded([values], fill, self._rounded(len(values), PLACES_STEP))[0]
+        for kind in self.videos.specs:
+            wanted = (segments == FEATURE_SEGMENTS[kind]) & (owners == 0)
+            parts = [self.videos.values(kind, row[0].clip_ids)[ids[n, wanted[n]]] for n, row in enumerate(items)]
+            count = self._rounded(int(wanted.sum()), ids.size // 4)  # coarsely: a row costs far less than a position
+            arrays[kind] = np.pad(np.concatenate(parts), ((0, count - wanted.sum()), (0, 0)))
+            arrays[f"{kind}_places"] = padded([np.flatnonzero(wanted).tolist()], ids.size, count)[0]
+            ids[wanted] = 0
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -1,0 +1,1 @@
+"""transformers' language models, as the heads use them."""

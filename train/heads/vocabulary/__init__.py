@@ -1,0 +1,1 @@
+"""What the heads that choose from a vocabulary share."""

@@ -1,0 +1,69 @@
+"""Which run `--resume` goes on with, and what the command may change in it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from reelqa.cache import FeatureCache
+from reelqa.cache.advice import command
+from reelqa.common.errors import ReelError
+from reelqa.train.engine.loop import finished_epochs
+from reelqa.train.heads import HEADS
+
+from .record import RECORD, Run
+
+FREE = ("epochs", "cuda_graphs", "precision")  # until the run has finished
+
+
+def latest_unfinished(head: str | None) -> Path:
+    records = sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda path: path.parent.stat().st_mtime, reverse=True)
+    for record in records:
+        run = Run.open(record.parent, finished=False)
+        if run.history is None and head in (None, run.head):
+            return run.folder
+    raise ReelError("there is no unfinished run under runs/ to resume. Name its folder with --out.")
+
+
+def require_same_task(
+    run: Run, head: str | None, recipe: str | None, dataset: str | None, features: Sequence[str]
+) -> None:
+    clashes = [own for own, asked in ((run.head, head), (run.recipe, recipe)) if asked not in (None, own)]
+    if dataset and dataset.partition("@")[0] != run.dataset.partition("@")[0]:
+        clashes.append(run.dataset)
+    if not set(features) <= {name for spec in run.features for name in (spec.kind, spec.id)}:
+        clashes.append(",".join(spec.id for spec in run.features) or "no features")
+    if clashes:
+        raise ReelError(f"{run.folder} began with {', '.join(clashes)}, and resumes only with the same")
+
+
+def resumed_config(run: Run, given: Mapping[str, Any], cache: FeatureCache) -> Any:
+    """The run's own settings. What the command repeats must agree with them, unless it is free to change."""
+    stored = HEADS[run.head].recipes[run.recipe].updated(run.settings)
+    asked = stored.updated(given)
+    config = stored.updated({name: value for name, value in given.items() if not asked.is_automatic(name)})
+    changed = [name for name in given if getattr(config, name) != getattr(stored, name)]
+    if clashes := [f"{name}={getattr(stored, name)}" for name in changed if name not in FREE]:
+        raise ReelError(f"{run.folder} began with {', '.join(clashes)}, and resumes only with the same")
+    if changed and run.history is not None:
+        raise ReelError(
+            f"{run.folder} has finished and keeps no checkpoint, so its {' and '.join(changed)} cannot change. "
+            f"Train a new run with `{_command(run, config, cache)}`"
+        )
+    if config.epochs < (done := finished_epochs(run.folder)):
+        raise ReelError(f"{run.folder} has done {done} epochs already: give --epochs {done} or more")
+    return config
+
+
+def _command(run: Run, config: Any, cache: FeatureCache) -> str:
+    """What trains a new run like this one, with these settings."""
+    words = ["train", "--head", run.head, "--recipe", run.recipe, "--dataset", run.dataset]
+    if run.features:
+        words += ["--features", ",".join(spec.id for spec in run.features)]
+    usual = HEADS[run.head].recipes[run.recipe]
+    for name, value in asdict(config).items():
+        if (value != getattr(usual, name) or name in config.adaptive) and name not in config.unused():
+            words += ["--set", f"{name}={value}"]
+    if run.skip_missing:
+        words.append("--skip-missing")
+    return command(cache.path, *words)
