@@ -13,13 +13,27 @@ import click
 
 try:
     from reelqa.common.errors import ReelError
+    from reelqa.common.plugins import load_plugin
     from reelqa.common.progress import note
     from reelqa.common.signals import Stopped, stopping_like_ctrl_c
 except ModuleNotFoundError:
     sys.exit("reelqa is not installed for this Python. In its folder, run: pip install -e .")
 
 
+def load_plugins(context: click.Context, parameter: click.Parameter, files: tuple[str, ...]) -> None:
+    for file in files:
+        load_plugin(file)
+
+
 class Command(click.Command):
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        about = "A Python file with your own heads, kinds of feature or readers."
+        plugin = click.Option(
+            ["--plugin"], multiple=True, metavar="FILE.py", callback=load_plugins, expose_value=False, help=about
+        )
+        self.params.append(plugin)
+
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
         """click would take the last value of an option that is given twice, and say nothing."""
         _, _, given = self.make_parser(context).parse_args(list(arguments))
@@ -80,15 +94,11 @@ other_dataset = click.option("--dataset", help="A data set in the cache.  [defau
 split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test, else val]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 skip_option = click.option("--skip-missing", is_flag=True, help="Go on without the videos that have no features.")
-decoding_option = click.option(
-    "--decoding", type=click.Choice(["greedy", "beam", "nucleus"]), help="For gpt2 runs.  [default: greedy]"
-)
-source_options = options(
-    click.option("--dataset", required=True, help=DATASETS),
-    click.option("--data", type=PATH, help="Its folder.  [default: data/DATASET]"),
-)
+decoding_option = click.option("--decoding", help="For gpt2 runs: greedy, beam or nucleus.  [default: greedy]")
+data_option = click.option("--data", type=PATH, help="Its folder.  [default: data/DATASET]")
+source_options = options(click.option("--dataset", required=True, help=DATASETS), data_option)
 training_options = options(
-    click.option("--features", callback=commas, help="Kinds (clip,i3d,boxes), or ids from `cache ls`."),
+    click.option("--features", callback=commas, help="Kinds (clip,i3d,boxes), or ids or models from `cache ls`."),
     click.option("--epochs", type=int),
     click.option("--seed", type=int),
     click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", callback=assignments, help="Any setting."),
@@ -102,6 +112,7 @@ answerer_options = options(
     click.option("--clip-model", "clip", help="Where the run's CLIP is now, if it was a folder that has moved."),
     click.option("--i3d-weights", "i3d", help="Likewise for I3D."),
     click.option("--box-model", "boxes", help="Likewise for the box model."),
+    click.option("--weights", multiple=True, metavar="KIND=PLACE", callback=assignments, help="Likewise for any kind."),
     cache_option,
     device_option,
 )
@@ -109,7 +120,7 @@ answerer_options = options(
 
 def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
     """Take the settings' flags out of a command's options."""
-    from reelqa.train.heads.config import read_settings
+    from reelqa.common.settings import read_settings
 
     config, changes = given.pop("config"), given.pop("changes")
     for name in ("epochs", "seed", "inputs", "blind"):
@@ -120,13 +131,13 @@ def gather_settings(given: dict[str, Any]) -> dict[str, Any]:
     return (read_settings(config) if config else {}) | changes
 
 
-def load_answerer(run: Path, device: str, cache: Path | None, **weights: str | None) -> Any:
+def load_answerer(run: Path, device: str, cache: Path | None, weights: dict[str, str], **places: str | None) -> Any:
     from reelqa.infer import Answerer
 
-    return Answerer.load(run, device, cache, {kind: place for kind, place in weights.items() if place})
+    return Answerer.load(run, device, cache, weights | {kind: place for kind, place in places.items() if place})
 
 
-def show_scores(run: Path, **given: Any) -> None:
+def show_scores(run: Path, **given: Any) -> dict[str, Any]:
     from reelqa.common.ranks import current_rank
     from reelqa.extract import sample_frames
     from reelqa.train import evaluate
@@ -135,6 +146,7 @@ def show_scores(run: Path, **given: Any) -> None:
     metrics = evaluate(run, frames=sample_frames, **given)
     if current_rank().number == 0:
         click.echo(f"{describe(metrics)}\n\nReport: {run / metrics['folder'] / 'report.html'}")
+    return metrics
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -144,12 +156,21 @@ def main() -> None:
 
 
 @main.command()
-@source_options
-@click.option("--features", callback=commas, help="Any of clip,i3d,boxes.  [default: clip; for dramaqa i3d,boxes]")
-@click.option("--clip-model", help="ViT-B-32, open_clip's ARCHITECTURE/TAG, or a folder.  [default: ViT-L-14]")
+@click.option("--dataset", help=f"{DATASETS}  [required without --like]")
+@data_option
+@click.option(
+    "--features",
+    callback=commas,
+    help="Kinds (clip,i3d,boxes), or ids or models from `cache ls`.  [default: clip; for dramaqa i3d,boxes]",
+)
+@click.option("--like", type=PATH, metavar="RUN", help="Extract the features that this run reads.")
+@click.option("--frames", type=int, help="Frames a video, for clip features.  [default: 16]")
+@click.option("--clip-model", help="ViT-B-32, ARCHITECTURE/TAG, a hub name, or a folder.  [default: ViT-L-14]")
 @click.option("--i3d-weights", type=PATH, help="rgb_imagenet.pt.  [default: downloaded]")
 @click.option("--i3d-stride", type=int, help="Keep every Nth of I3D's three rows a second.  [default: 1]")
 @click.option("--box-model", help="A timm model.  [default: resnet152.tv_in1k]")
+@click.option("--set", "settings", multiple=True, metavar="KIND.OPTION=VALUE", callback=assignments, help="Any option.")
+@click.option("--backend", type=click.Choice(["fused", "reference"]), help="reference: the libraries' own networks.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "bf16", "fp8"]), default="auto")
 @click.option("--workers", type=int, help="Decoder processes.  [default: by the number of cores]")
 @click.option("--limit", type=int, help="Only the first N videos, for a trial.")
@@ -167,10 +188,10 @@ def extract(**given: Any) -> None:
 
 
 @main.command()
-@click.option("--head", help="diffusion, classifier or gpt2.  [default: diffusion]")
+@click.option("--head", help="diffusion, classifier, gpt2 or a plug-in's.  [default: diffusion]")
 @cached_dataset
 @click.option("--out", type=PATH, help="The run's folder.  [default: a new one under runs/]")
-@click.option("--recipe", type=click.Choice(["default", "paper"]))
+@click.option("--recipe", help="default or paper.  [default: default]")
 @click.option(
     "--inputs", help="For gpt2, any of S,M,V,B,C: subtitles, metadata, I3D, boxes, CLIP.  [default: all at hand]"
 )
@@ -190,11 +211,11 @@ def train(**given: Any) -> None:
     settings = gather_settings(given)
     with joined(pick_device(given["device"], current_rank().local)):
         run = train(settings=settings, **given)
-        show_scores(run.folder, cache=given["cache"], device=given["device"], model_metrics=False)
+        metrics = show_scores(run.folder, cache=given["cache"], device=given["device"], model_metrics=False)
     if current_rank().number == 0:
         cache = FeatureCache(given["cache"]).path
         click.echo(f'Next: {command(cache, "ask", run.folder)} VIDEO "QUESTION"')
-        if run.head == "gpt2":
+        if "bleu1" in metrics:
             click.echo(f"For BERTScore and BLEURT too: {command(cache, 'evaluate', run.folder)}")
 
 
@@ -345,7 +366,7 @@ def gc(cache: Path | None, delete: bool) -> None:
 
 @cache_group.command()
 @cached_dataset
-@click.option("--features", "kind", default="clip", show_default=True, help="A kind, or an id from `cache ls`.")
+@click.option("--features", "kind", default="clip", show_default=True, help="A kind, or an id or model.")
 @click.option("--out", type=PATH, required=True, help="A new .npz, .h5 or .pth file.")
 @options(skip_option, cache_option)
 def export(cache: Path | None, **given: Any) -> None:
@@ -358,7 +379,7 @@ def export(cache: Path | None, **given: Any) -> None:
 @cache_group.command("import")
 @click.argument("source", type=PATH)
 @source_options
-@click.option("--features", "kind", type=click.Choice(["clip", "i3d"]), default="clip", show_default=True)
+@click.option("--features", "kind", default="clip", show_default=True, help="Their kind: clip, i3d or a new name.")
 @click.option("--clip-model", help="The CLIP that made them. Without it, no text terms and no new videos in `ask`.")
 @cache_option
 def import_(cache: Path | None, **given: Any) -> None:

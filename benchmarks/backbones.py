@@ -10,9 +10,9 @@ from materials import notes, scenery, vit_l_14
 from safetensors.torch import save_file
 
 from reelqa.cache import FeatureSpec
+from reelqa.extract.kinds import kind_of, make_spec
 from reelqa.extract.networks.plain_i3d import PlainI3D
-from reelqa.extract.pipeline.model_runner import ModelRunner, has_fp8, pick_devices
-from reelqa.extract.specs import boxes_spec, clip_spec, find_weights, i3d_spec
+from reelqa.extract.pipeline.model_runner import has_fp8, load_runners, pick_devices
 
 CLIP_FLOPS = 162e9  # ViT-L/14, one frame
 
@@ -43,7 +43,7 @@ def ours(
 ) -> tuple[dict, str]:
     """A row's figures for the product's backbone, and its agreement with the `exact` fp32 features."""
     before = torch.cuda.memory_allocated() if pixels.is_cuda else 0
-    backbone = ModelRunner(spec, find_weights(spec), pick_devices(setup.device)[0], precision)
+    [backbone] = load_runners(kind_of(spec), pick_devices(setup.device)[:1], precision)
     if pixels.is_cuda:
         torch.cuda.reset_peak_memory_stats()
     figures = {"ours": rate(setup, backbone, pixels)}
@@ -75,7 +75,7 @@ def clip_tower(setup: Setup) -> Iterator[Row]:
             / CLIP_FLOPS
         )
     for precision, target in [("auto", "1.45x"), ("fp8", "2x")][: 1 + has_fp8(pixels.device)]:
-        figures, agreement = ours(setup, clip_spec(name, precision), pixels, exact, precision)
+        figures, agreement = ours(setup, make_spec("clip", {"model": name}, precision), pixels, exact, precision)
         yield Row(
             name="CLIP ViT-L/14 tower" + (", fp8" if precision == "fp8" else ""),
             unit="frames/s",
@@ -97,7 +97,7 @@ def i3d(setup: Setup) -> Iterator[Row]:
     torch.save(model.state_dict(), file)
     pixels = pixels_for(setup, 32 + 15, 16).unfold(0, 16, 1).movedim(-1, 1).contiguous()
     windows = scaled(pixels, (0.5,) * 3, (0.5,) * 3)
-    figures, agreement = ours(setup, i3d_spec(file), pixels, model.to(setup.device)(windows))
+    figures, agreement = ours(setup, make_spec("i3d", {"model": file}), pixels, model.to(setup.device)(windows))
     yield Row(
         name="I3D",
         unit="windows/s",
@@ -123,7 +123,9 @@ def resnet(setup: Setup) -> Iterator[Row]:
     (folder / "config.json").write_text(json.dumps(config))
     pixels = pixels_for(setup, 256, 8)
     crops = scaled(pixels, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    figures, agreement = ours(setup, boxes_spec(str(folder)), pixels, model.to(setup.device).eval()(crops))
+    figures, agreement = ours(
+        setup, make_spec("boxes", {"model": folder}), pixels, model.to(setup.device).eval()(crops)
+    )
     yield Row(
         name="ResNet-152",
         unit="crops/s",

@@ -15,10 +15,11 @@ from materials import TINY_VIT, copies, make_video, notes, random_clip, samples,
 
 from reelqa.cache import FeatureCache, Rows
 from reelqa.common.datasets import read_dataset
+from reelqa.extract import Crop, UniformFrames
 from reelqa.extract.decode.video import DecodeOptions
+from reelqa.extract.kinds import make_spec
 from reelqa.extract.pipeline.decoder_pool import has_nvdec
 from reelqa.extract.pipeline.decoder_worker import decode
-from reelqa.extract.specs import clip_spec
 
 MANY = 40_000
 
@@ -74,10 +75,10 @@ def decoding(setup: Setup) -> Iterator[Row]:
     crop = transforms.Compose(
         [transforms.Resize(224, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
     )
-    settings = {"clip": {"frames": 16, "size": 224, "interpolation": "bicubic", "fit": "shortest"}}
+    samplers = {"clip": UniformFrames(count=16, crop=Crop(size=224))}
 
     def ours(path: Path) -> None:
-        decode(str(path), settings, (), lambda message: None, DecodeOptions())
+        decode(str(path), samplers, (), lambda message: None, DecodeOptions())
 
     def in_order(path: Path) -> None:
         np.stack([crop(frame) for frame in sixteen_frames(path)])
@@ -117,7 +118,8 @@ def all_cached(setup: Setup) -> Iterator[Row]:
         model = random_clip(setup.work / "tiny-vit-768", TINY_VIT | {"embed_dim": 768})
         cache, dataset = FeatureCache(Path(scratch, "cache")), read_dataset("own", videos)
         rows = Rows(np.ones((16, 768), np.float16), np.arange(16), np.arange(16) / 10)
-        with cache.recording(dataset) as manifest, cache.feature_set(clip_spec(model)).writer() as writer:
+        spec = make_spec("clip", {"model": model})
+        with cache.recording(dataset) as manifest, cache.feature_set(spec).writer() as writer:
             for clip in dataset.clips.values():
                 writer.add(manifest.identify(clip), rows)
         elapsed, peak_mb = run_extract(videos, cache.path, model, "cpu")

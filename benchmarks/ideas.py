@@ -14,7 +14,6 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
-from transformers import RobertaConfig, RobertaModel
 
 from reelqa.cache import FeatureCache, FeatureSpec, Rows
 from reelqa.common.device import pick_device
@@ -24,9 +23,11 @@ from reelqa.common.table import table
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.videos import Videos
 from reelqa.train.data.vocabulary import count_answers
-from reelqa.train.engine.loop import Position, run_epoch
+from reelqa.train.engine.checkpoints import Position
+from reelqa.train.engine.loop import run_epoch
 from reelqa.train.engine.step import Stepper
-from reelqa.train.heads.diffusion.grounded import GroundedConfig
+from reelqa.train.heads import TrainingStart
+from reelqa.train.heads.diffusion.grounded import PROMPT, GroundedConfig
 from reelqa.train.heads.diffusion.head import DiffusionHead
 from reelqa.train.scoring.bootstrap import paired_interval
 
@@ -52,30 +53,40 @@ SAMPLED = {  # of the default recipe's own models
 }
 
 
+class StoredLanguage(torch.nn.Module):
+    """Looks each question up where the product would run RoBERTa. A question's one token is its number."""
+
+    is_roberta = True
+
+    def __init__(self, pooled, cloze):
+        super().__init__()
+        self.width = pooled.shape[1] // 2
+        blank, mean = torch.tensor(pooled).float().chunk(2, 1)
+        blank = blank if cloze else mean
+        self.register_buffer("words", torch.stack([blank, 2 * mean - blank], 1))  # which pool to the stored two
+
+    def store(self, questions, advance):
+        return False
+
+    def padded(self, questions, length):
+        return torch.tensor(questions), torch.ones(len(questions), 2, dtype=torch.bool)
+
+    def forward(self, ids, mask, lower):
+        return self.words[ids[:, 0]]
+
+
 class StoredHead(DiffusionHead):
-    """Looks each question up where the product would run RoBERTa, and each answer where it would run CLIP."""
+    """Also looks each answer up where the product would run CLIP."""
 
     def __init__(self, config, stored, specs, counts):
-        width = stored["pooled"].shape[1] // 2
-        unused = RobertaModel(
-            RobertaConfig(vocab_size=2, hidden_size=width, num_hidden_layers=0, num_attention_heads=1)
-        )
-        super().__init__(config, (unused.requires_grad_(False), unused.config), specs, counts)
-        self.texts = {text: number + 2 for number, text in enumerate(stored["texts"])}  # 1 is the padding
-        self.vectors = dict(zip(stored["answers"], torch.tensor(stored["embedded"]).float(), strict=True))
-        pooled = torch.tensor(stored["pooled"]).float()
-        if not config.cloze:
-            pooled[:, :width] = pooled[:, width:]  # only the mean of the words is read
-        self.register_buffer("stored", pooled)
+        super().__init__(config, StoredLanguage(stored["pooled"], config.cloze), specs, counts)
+        self.texts = {text: number for number, text in enumerate(stored["texts"])}
+        prompts = map(PROMPT.format, stored["answers"])
+        vectors = dict(zip(prompts, torch.tensor(stored["embedded"]).float(), strict=True))
+        self.network.clip_text = lambda texts, device: torch.stack([vectors[text] for text in texts])
 
     def _tokens(self, questions):
-        return [(self.texts[question.text], 0) for question in questions], [False] * len(questions)
-
-    def pooled(self, batch):
-        return self.stored[batch["ids"][:, 0] - 2]
-
-    def _embed(self, answers):
-        return torch.stack([self.vectors[answer] for answer in answers]).to(self.device)
+        return [(self.texts[question.text],) for question in questions], [False] * len(questions)
 
 
 def cross_validate(job):
@@ -91,20 +102,20 @@ def cross_validate(job):
     for seed in range(seeds):
         fold_of = dict(zip(rows, np.random.default_rng(seed).permutation(len(rows)) % FOLDS, strict=True))
         for fold in range(FOLDS):
-            config = GroundedConfig(seed=seed).updated(changes)
+            config = GroundedConfig(seed=seed, rows="clip:16").updated(changes)
             seen = [question for question in questions if fold_of[question.video] != fold]
             unseen = [question for question in questions if fold_of[question.video] == fold]
             torch.manual_seed(seed)
             head = StoredHead(config, stored, videos.specs, count_answers(seen)).to(pick_device(device))
-            head.fit_statistics(head.network, seen, videos)
+            head.prepare(seen, videos)
             examples, at = head.examples(seen, videos), Position()
-            stepper = Stepper(head, len(examples.plan(np.random.default_rng(0))))
+            stepper = Stepper(head, len(examples.steps(np.random.default_rng(0))))
             for _ in range(config.epochs):
                 run_epoch(stepper, examples, at)
                 at = Position([*at.history, {}], total_steps=at.total_steps)
             with stepper.averaged(at.total_steps):
                 for row, sampling in samplings.items():
-                    head.config = replace(config, **sampling)
+                    head.denoiser.config = replace(config, **sampling)
                     for question, prediction in zip(unseen, head.predict(unseen, videos), strict=True):
                         right[row][int(question.id)] += (prediction.answer == question.answer) / seeds
                         if row == name and not changes:
@@ -127,19 +138,22 @@ def store(path, dataset, cache):
     manifest = cache.manifest(dataset)
     corpus = Corpus(cache, manifest, manifest.dataset(), ["clip"])
     questions = corpus.usable("train") + corpus.usable("val")
-    head = DiffusionHead.create(GroundedConfig(max_answers=10**9), questions, corpus.videos, pick_device())
+    head = DiffusionHead.create(
+        GroundedConfig(max_answers=10**9, rows="clip:16"), TrainingStart(questions, corpus.videos, pick_device())
+    )
     distinct = list({question.text: question for question in questions}.values())
     batches, videos = head.examples(distinct, corpus.videos), sorted({question.video for question in questions})
     steps = batches.in_order(128)
     with head.answering():
-        pooled = torch.cat([head.pooled(head.upload(batches.batch(items))) for items in steps])
+        uploaded = (head.upload(batches.batch(items)) for items in steps)
+        pooled = torch.cat([head.network.pool(head.words(batch), batch["mask"]) for batch in uploaded])
     with open(path, "wb") as file:
         np.savez_compressed(
             file,
             questions=[(question.video, question.text, question.answer) for question in questions],
             texts=[distinct[item].text for items in steps for item in items],
             pooled=pooled.half().cpu().numpy(),
-            answers=head.answers,
+            answers=head.vocabulary,
             embedded=head.network.text.half().cpu().numpy(),
             videos=videos,
             features=np.stack([corpus.videos.fixed("clip", [video], 16) for video in videos]),

@@ -15,11 +15,13 @@ from transformers import GPT2LMHeadModel
 from reelqa.common.device import pick_device
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.vocabulary import count_answers
-from reelqa.train.engine.loop import Position, run_epoch
+from reelqa.train.engine.checkpoints import Position
+from reelqa.train.engine.loop import run_epoch
 from reelqa.train.engine.step import Stepper
+from reelqa.train.heads import TrainingStart
 from reelqa.train.heads.diffusion.head import DiffusionHead
 from reelqa.train.heads.generator.head import GeneratorHead
-from reelqa.train.heads.language.loading import load_pretrained
+from reelqa.train.heads.language.masked import MaskedLanguageModel
 
 NOTE = "random weights"
 
@@ -59,24 +61,26 @@ class PlainDiffAns:
     def __init__(self, head: DiffusionHead, corpus: Corpus) -> None:
         self.head, self.optimizer = head, torch.optim.AdamW(head.parameters(), 1e-4)
         questions = corpus.usable("train")[:128]
-        tokens = head.tokenizer([q.text for q in questions], padding="max_length", truncation=True, max_length=20)
+        tokens = head.backbone.tokenizer(
+            [q.text for q in questions], padding="max_length", truncation=True, max_length=20
+        )
         self.ids, self.mask = (torch.tensor(tokens[key], device=head.device) for key in ("input_ids", "attention_mask"))
         self.frames = torch.tensor(np.stack([corpus.features[0][q.video] for q in questions]), device=head.device)
-        self.labels = torch.randint(len(head.answers), (128,), device=head.device)
+        self.labels = torch.randint(len(head.vocabulary), (128,), device=head.device)
 
     def condition(self):
         words = self.head.backbone.model(self.ids, self.mask).last_hidden_state
-        return self.head.network.condition(words, {"mask": self.mask.bool(), "clip": self.frames})
+        return self.head.network(words, {"mask": self.mask.bool(), "features/clip": self.frames})
 
     def denoise(self, x, t, condition):
-        network = self.head.network
-        return network.denoise(self.head.diffusion.to_unit(x), t, condition, network.denoiser.memories(condition))
+        denoiser = self.head.denoiser
+        return denoiser(denoiser.process.to_unit(x), t, condition, denoiser.transformer.memories(condition))
 
     def train_step(self) -> None:
         self.head.train()
         condition, t = self.condition(), torch.randint_like(self.labels, 50)
-        x0 = F.one_hot(self.labels, len(self.head.answers)) - 0.5
-        logits = self.denoise(self.head.diffusion.add_noise(x0, t, torch.randn_like(x0)), t, condition)
+        x0 = F.one_hot(self.labels, len(self.head.vocabulary)) - 0.5
+        logits = self.denoise(self.head.denoiser.process.add_noise(x0, t, torch.randn_like(x0)), t, condition)
         (F.cross_entropy(logits, self.labels) + F.cross_entropy(condition.logits, self.labels)).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -88,7 +92,7 @@ class PlainDiffAns:
         x = torch.randn_like(condition.logits)
         for t in reversed(range(50)):
             estimate = self.denoise(x, t, condition).softmax(-1)
-            x = self.head.diffusion.step(x, estimate - 0.5, t, max(t - 1, 0))
+            x = self.head.denoiser.process.step(x, estimate - 0.5, t, max(t - 1, 0))
         return estimate.argmax(-1).tolist()
 
 
@@ -101,8 +105,10 @@ def diffusion(setup: Setup):
     counts = {f"a{number}": 1 for number in range(1540)} | count_answers(questions)
 
     def make(recipe: str) -> DiffusionHead:
-        config = DiffusionHead.recipes[recipe].updated({"blocks": 3} if recipe == "paper" else {})
-        language = load_pretrained(roberta_base(setup.work), "roberta")
+        config = DiffusionHead.recipes[recipe].updated({"blocks": 3} if recipe == "paper" else {"frozen_layers": 11})
+        config = config.with_rows({"clip": 16})
+        language = MaskedLanguageModel.from_pretrained(roberta_base(setup.work))
+        language.freeze(config.frozen_layers)
         return DiffusionHead(config, language, corpus.videos.specs, counts).to(pick_device(setup.device))
 
     plain = PlainDiffAns(make("paper"), corpus)
@@ -163,7 +169,7 @@ def generator(setup: Setup):
     plain = optimizer = None
     peak_mb(setup)
     config = GeneratorHead.recipes["paper"].updated({"language_model": name, "inputs": "S,C", "answer_tokens": 12})
-    head = GeneratorHead.create(config, questions, corpus.videos, device)
+    head = GeneratorHead.create(config, TrainingStart(questions, corpus.videos, device))
     asked = questions[:1280]
     shared = {"unit": "questions/s", "baseline_name": "plain fp32, batch 1"}
     yield Row(  # before training, which would teach it to end early

@@ -5,11 +5,10 @@ from .keys import feature_key
 from .manifest import Manifest
 from .recording import ManifestWriter
 from .shard import Rows
-from .spec import KINDS, FeatureSpec
+from .spec import FeatureSpec
 from .store import FeatureCache, Features
 
 __all__ = [
-    "KINDS",
     "FeatureCache",
     "FeatureSet",
     "FeatureSpec",

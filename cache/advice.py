@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+from reelqa.common.plugins import plugin_options
+
 from .spec import FeatureSpec
 
 
@@ -16,37 +18,21 @@ def default_cache() -> Path:
 
 def command(cache: Path, *words: object) -> str:
     elsewhere = [] if cache == default_cache() else ["--cache", cache]
-    return shlex.join(map(str, ["reelqa", *words, *elsewhere]))
+    return shlex.join(map(str, ["reelqa", *words, *elsewhere, *plugin_options()]))
 
 
 def extract_command(
-    cache: Path, dataset: str, root: Path | None = None, features: Sequence[FeatureSpec | str] = ()
+    cache: Path, dataset: str, root: Path | None = None, features: Sequence[str] = (), like: Path | None = None
 ) -> str:
-    """`features` are kinds, or the specs of the very sets to fill."""
-    words: list[object] = ["extract", "--dataset", dataset]
-    if root:
-        words += ["--data", root]
-    if features:
-        words += ["--features", ",".join(wanted if isinstance(wanted, str) else wanted.kind for wanted in features)]
-    for spec in features:
-        if isinstance(spec, FeatureSpec):
-            words += _options(spec)
-    return command(cache, *words)
-
-
-def _options(spec: FeatureSpec) -> list[object]:
-    if spec.kind == "boxes":
-        return ["--box-model", spec.origin]
-    if spec.kind == "i3d":
-        own_file = ["--i3d-weights", spec.origin] if os.path.isabs(spec.origin) else []
-        return [*own_file, "--i3d-stride", spec.settings.get("stride", 1)]
-    return ["--clip-model", spec.origin, *(["--precision", "fp8"] if spec.settings.get("precision") == "fp8" else [])]
+    """`features` are kinds, or the ids of sets in this cache. `like` is a run."""
+    options = {"--dataset": dataset, "--data": root, "--features": ",".join(features), "--like": like}
+    return command(cache, "extract", *(word for name, value in options.items() if value for word in (name, value)))
 
 
 def how_to_get(cache: Path, dataset: str, root: Path, specs: Sequence[FeatureSpec]) -> str:
-    """A sentence on filling these feature sets for a data set."""
+    """A sentence on filling these feature sets, which the cache has, for a data set."""
     if imported := next((spec for spec in specs if spec.imported), None):
         return (
             f"{imported} was imported, so `extract` cannot add to it: import one file that has all of the set's videos."
         )
-    return f"Run `{extract_command(cache, dataset, root, specs)}`."
+    return f"Run `{extract_command(cache, dataset, root, [spec.id for spec in specs])}`."

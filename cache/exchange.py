@@ -1,5 +1,6 @@
 """Features to and from other people's code: which arrays belong to which videos."""
 
+import re
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -8,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from reelqa.common.clip_files import find_clip
 from reelqa.common.datasets import reader_of, video_names
 from reelqa.common.datasets.videos import VideoNames, stem, without_extension
 from reelqa.common.errors import ReelError, first_few
-from reelqa.common.hub import find_clip
 from reelqa.common.limits import MAX_IMPORTED_VALUES
 from reelqa.common.records import Clip, Dataset
 
@@ -20,7 +21,7 @@ from .array_files import SUFFIXES, TORCH, StoredArray, open_arrays, write_arrays
 from .keys import imported_key
 from .manifest import Manifest
 from .shard import Rows
-from .spec import FeatureSpec
+from .spec import KIND_NAME, FeatureSpec
 from .store import FeatureCache
 
 
@@ -50,7 +51,7 @@ def _numbers(manifest: Manifest, dataset: Dataset, videos: list[str]) -> dict[st
     """The numbers by which a published set's question files call its videos."""
     prefix = reader_of(dataset.name).number_prefix or ""
     aliases = dataset.aliases
-    if not aliases and manifest.is_here and manifest.description["format"] == 1:  # which did not record them
+    if not aliases and manifest.is_here and manifest.description.format == 1:  # which did not record them
         aliases = manifest.read_folder(manifest.root).aliases
     alias_of = {video: alias for alias, video in aliases.items()}
     numbers = {video: alias_of.get(video, video).removeprefix(prefix) for video in videos}
@@ -74,8 +75,10 @@ def import_features(
 
     `clip_model` says which CLIP made the features: then its text tower can be used, and `ask` takes new videos.
     """
-    if kind not in ("clip", "i3d"):
-        raise ReelError(f"only clip and i3d features can be imported: rows of {kind} would not say whose they are")
+    if kind == "boxes":
+        raise ReelError("boxes features cannot be imported: their rows would not say whose they are")
+    if not re.fullmatch(KIND_NAME, kind):
+        raise ReelError(f"{kind!r} cannot name a kind of feature: give clip, i3d or another lower-case word")
     if not source.exists():
         raise ReelError(f"{source}: no such file or folder")
     root = data or Path("data", dataset)

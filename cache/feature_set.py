@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -33,7 +33,7 @@ def read_spec(folder: Path) -> tuple[FeatureSpec, list[str]]:
     try:
         check_format(int(stored.pop("format")), FORMAT, path)
         earlier = list(stored.pop("earlier_origins", []))
-        spec = FeatureSpec(**stored)
+        spec = FeatureSpec.from_stored(stored)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ReelError(f"{path} is damaged ({error})") from error
     if spec.id != folder.name:
@@ -44,9 +44,10 @@ def read_spec(folder: Path) -> tuple[FeatureSpec, list[str]]:
 class FeatureSet:
     """Rows by key, as the folder stood when first read. A video's checksum is tested before its first use."""
 
-    def __init__(self, folder: Path, spec: FeatureSpec) -> None:
+    def __init__(self, folder: Path, spec: FeatureSpec, origins: Sequence[str] = ()) -> None:
         self.folder = folder
         self.spec = spec
+        self.origins = origins  # every name and path that its folder records for its weights
         # Filled along with `shards`, each with the cause:
         self.damaged: dict[Path, str] = {}
         self.unreadable: dict[Path, str] = {}  # for this user or this version, and not through the file's fault
@@ -56,8 +57,9 @@ class FeatureSet:
     def open(cls, folder: Path) -> Self:
         """The spec's origin is the latest one that is of use here: a name, or a path that this user can read."""
         spec, earlier = read_spec(folder)
-        usable = (origin for origin in (spec.origin, *earlier) if not os.path.isabs(origin) or is_readable(origin))
-        return cls(folder, replace(spec, origin=next(usable, spec.origin)))
+        origins = [spec.origin, *earlier]
+        usable = (origin for origin in origins if not os.path.isabs(origin) or is_readable(origin))
+        return cls(folder, replace(spec, origin=next(usable, spec.origin)), origins)
 
     def _files(self, suffix: str) -> list[Path]:
         try:

@@ -55,7 +55,7 @@ def _is_doubtful(manifest: Manifest) -> bool:
     """Whether it may need features that it cannot name."""
     if manifest.fault or manifest.hidden_parts():
         return True
-    if manifest.description["format"] == 1:  # without copies of its parts, it can lose the last one without a trace
+    if manifest.description.format == 1:  # without copies of its parts, it can lose the last one without a trace
         return bool(manifest.unrecorded_videos())
     return bool(manifest.forgotten_videos())
 
@@ -65,7 +65,7 @@ def _spare_parts(manifest: Manifest) -> Iterator[Garbage]:
         yield from ((part, "replaced by newer questions") for part in manifest.parts("questions")[:-1])
 
 
-def _survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
+def survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
     """What nothing needs, and the data sets that cannot say what they need. With any such, all features are kept."""
     sets = cache.feature_sets()
     for found in sets:
@@ -83,15 +83,10 @@ def _survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
     return spare, doubts
 
 
-def garbage(cache: FeatureCache) -> list[Garbage]:
-    """What nothing needs, with the reason."""
-    return _survey(cache)[0]
-
-
 def collect(cache: FeatureCache, delete: bool = False) -> str:
     """List the garbage and, with `delete`, remove it. While a writer runs, nothing counts as garbage."""
     parts_before = set(cache.path.glob("datasets/*/*/*.json"))
-    spare, doubts = _survey(cache)
+    spare, doubts = survey(cache)
     was_overtaken = parts_before != set(cache.path.glob("datasets/*/*/*.json"))  # by a whole, short extraction
     lines, size = [], 0
     for path, reason in spare:

@@ -9,8 +9,8 @@ from .spec import FeatureSpec
 
 
 def feature_key(spec: FeatureSpec, content: str, people: Sequence[Person] = ()) -> str:
-    """The hash of the video's content. A box key also covers the boxes."""
-    return box_key(content, people) if spec.kind == "boxes" else content
+    """The hash of the video's content. Where the rows are of people, it also covers their boxes."""
+    return box_key(content, people) if spec.per_person else content
 
 
 def box_key(content: str, people: Sequence[Person]) -> str:

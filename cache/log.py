@@ -27,8 +27,8 @@ class Log:
     _origins: dict[str | None, Origins] = field(default_factory=lambda: {None: {}})  # by import; None for the start
 
     def add(self, part: Mapping[str, Any]) -> None:
-        for video, fields in part.get("videos", {}).items():
-            seen, before = Seen(*fields), self.videos.get(video)
+        for video, seen in part.get("videos", {}).items():
+            before = self.videos.get(video)
             if before and before.key != seen.key:
                 self.replaced.setdefault(video, []).append((before, self.splits.get(video)))
                 for videos in self.stored.values():

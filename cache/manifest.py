@@ -10,23 +10,21 @@ from typing import Any
 from urllib.parse import unquote
 
 from reelqa.common.content import Contents
-from reelqa.common.datasets import EmptyFolder, History, read_dataset
+from reelqa.common.datasets import READERS, EmptyFolder, History, read_dataset
 from reelqa.common.datasets.splits import splits_by_video
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.files import NewerFormat, is_readable
 from reelqa.common.progress import note
-from reelqa.common.records import Box, Clip, Dataset, Person, Question, Seen, Subtitle
+from reelqa.common.records import Clip, Dataset, Seen
 
 from .advice import extract_command
 from .data_folder import DataFolder
-from .feature_set import open_feature_sets
+from .description import Description
+from .feature_set import FeatureSet, open_feature_sets
 from .keys import feature_key, imported_key
 from .log import Log
 from .parts import LostPart, PartWriter, copies_of, is_hidden, list_parts, number_of, read_part
 from .spec import FeatureSpec
-
-ADDED_IN_FORMAT_2: dict[str, Any] = {"former": [], "unnamed": [], "aliases": {}, "faults": {}}
-NO_DESCRIPTION = {"root": "", "sources": {}, "clips": [], "questions": []} | ADDED_IN_FORMAT_2
 
 
 class Manifest:
@@ -45,12 +43,12 @@ class Manifest:
             raise ReelError(f"cannot read {self.folder}: {error.strerror}") from error
 
     @cached_property
-    def description(self) -> dict[str, Any]:
+    def description(self) -> Description:
         """Raises ReelError where it is damaged, or none of it may be read."""
         parts = self.parts("questions")
         for part in reversed(parts):
             try:
-                return ADDED_IN_FORMAT_2 | read_part(part)
+                return Description(**read_part(part))
             except LostPart as error:
                 raise ReelError(f"{error}. {self.remedy()}") from error
             except OSError as error:  # another user's, with a strict umask
@@ -59,19 +57,26 @@ class Manifest:
                 note(f"Cannot read {part} ({error.strerror}): using the questions recorded before it.")
         if self.parts("videos"):
             raise ReelError(f"the questions in {self.folder} are missing. {self.remedy()}")
-        return dict(NO_DESCRIPTION)
+        return Description()
 
     def remedy(self, root: Path | None = None) -> str:
         """How to record the folder anew, with the model that made this set's features: another would redo them all."""
-        keys = {seen.key for seen in self.videos.values()}
-        sets = [found for found in open_feature_sets(self.cache)[0] if found.spec.kind != "boxes"]
-        sets.sort(key=lambda found: found.spec.imported == bool(keys))  # where none holds a key, this decides
-        likeliest = max(sets, key=lambda found: len(keys & found.index.keys()), default=None)
-        if likeliest and likeliest.spec.imported:
+        likeliest = self._likeliest_features()
+        if likeliest and likeliest.imported:
             return f"Run `cache import` again, as it was run for {self.name}."
-        run = extract_command(self.cache, self.name, root, [likeliest.spec] if likeliest else [])
+        run = extract_command(self.cache, self.name, root, [likeliest.id] if likeliest else [])
         elsewhere = f" If its folder is elsewhere, add --data; if it has moved, then remove {self.folder}."
         return f"Run `{run}`; cached videos are not redone.{'' if root else elsewhere}"
+
+    def _likeliest_features(self) -> FeatureSpec | None:
+        """The set that holds most of these videos. Where none holds any, a set with no hashed videos was imported."""
+        keys = {seen.key for seen in self.videos.values()}
+        sets = [found for found in open_feature_sets(self.cache)[0] if not found.spec.per_person]
+
+        def likelihood(found: FeatureSet) -> tuple[int, bool]:
+            return len(keys & found.index.keys()), found.spec.imported == (not keys)
+
+        return max(sets, key=likelihood).spec if sets else None
 
     def hidden_parts(self) -> list[Path]:
         """Those that this user or this version cannot read, and that may be sound."""
@@ -118,10 +123,12 @@ class Manifest:
 
     @cached_property
     def data_folder(self) -> DataFolder:
-        root = self.description["root"]
-        first_root = self.description.get("first_root", root)
+        described = self.description
         return DataFolder(
-            id=self.folder.name, first_root=first_root, recorded_root=Path(root), sources=self.description["sources"]
+            id=self.folder.name,
+            first_root=described.first_root,
+            recorded_root=Path(described.root),
+            sources=described.sources,
         )
 
     def has_moved_to(self, root: Path) -> bool:
@@ -144,18 +151,13 @@ class Manifest:
 
     @cached_property
     def clips(self) -> dict[str, Clip]:
-        return _clips(self.description["clips"])
-
-    @cached_property
-    def former_clips(self) -> dict[str, Clip]:
-        """Those that no question names any more, as they last were."""
-        return _clips(self.description["former"])
+        return {clip.id: clip for clip in self.description.clips}
 
     @cached_property
     def known_clips(self) -> dict[str, Clip]:
         """Every video that the set has had, but for those that have moved."""
         if not self.fault:
-            return self.former_clips | self.clips
+            return {clip.id: clip for clip in self.description.former} | self.clips
         return {
             video: Clip(video, seen.path) for video, seen in self.videos.items() if video not in self.log.successors
         }
@@ -163,35 +165,42 @@ class Manifest:
     @cached_property
     def splits(self) -> dict[str, str]:
         """Each video's split, when a question last named it. Format 1 has them in its questions alone."""
+        if self.log.splits and not self.log.skipped:
+            return dict(self.log.splits)
         splits: dict[str, str] = {}
-        for part in [] if self.log.splits and not self.log.skipped else self.parts("questions"):
+        for part in self.parts("questions"):
             with suppress(ReelError, OSError):
-                splits |= splits_by_video(_questions(read_part(part)["questions"]))
+                splits |= splits_by_video(read_part(part)["questions"])
         return splits | self.log.splits
 
     def read_folder(self, root: Path, stand_ins: Mapping[str, Clip] | None = None) -> Dataset:
         """Read the data set's folder as it is now, in the light of what it held before."""
+        before = Description() if self.fault else self.description
+        if before.reader:  # without its plug-in, the folder would be read as a user's own set
+            READERS.find(before.reader, needed_by=root)
+        dataset = read_dataset(self.name, root, {**(stand_ins or {}), **self.known_clips}, self._history(before))
+        if gone := [name for name in before.sources if not os.path.lexists(root / name)]:
+            dataset.notes.append(f"Read before, and now gone: {first_few(gone)}. The videos' features are kept.")
+        return dataset
+
+    def _history(self, before: Description) -> History:
         replaced = [
             (seen, split_then or self.splits[video])
             for video, versions in self.log.replaced.items()
             for seen, split_then in versions
             if video in self.splits
         ]
-        history = History(
+        had_only_videos = before.clips and not before.questions
+        return History(
             videos=self.videos,
             splits=self.splits,
             replaced=replaced,
             successors=self.log.successors,
-            had_questions=bool(self.fault or self.description["questions"] or not self.clips),
-            unnamed=() if self.fault else self.description["unnamed"],
-            unnamed_before=self._recorded_at() if not self.fault and self.description.get("format") == 1 else 0,
+            had_questions=not had_only_videos,
+            unnamed=before.unnamed,
+            unnamed_before=self._recorded_at() if before.format == 1 else 0,
             elsewhere={} if self.splits else self._splits_elsewhere(),
         )
-        dataset = read_dataset(self.name, root, {**(stand_ins or {}), **self.known_clips}, history)
-        read_before = () if self.fault else self.description["sources"]
-        if gone := [name for name in read_before if not os.path.lexists(root / name)]:
-            dataset.notes.append(f"Read before, and now gone: {first_few(gone)}. The videos' features are kept.")
-        return dataset
 
     def _splits_elsewhere(self) -> dict[str, tuple[Seen | None, str]]:
         found: dict[str, tuple[Seen | None, str]] = {}
@@ -205,10 +214,10 @@ class Manifest:
             name=self.name,
             root=self.root,
             clips=self.clips,
-            questions=_questions(self.description["questions"]),
-            sources=list(self.description["sources"]),
-            aliases=self.description["aliases"],
-            faults=self.description["faults"],
+            questions=list(self.description.questions),
+            sources=list(self.description.sources),
+            aliases=self.description.aliases,
+            faults=self.description.faults,
         )
 
     def dataset(self) -> Dataset:
@@ -303,19 +312,3 @@ class Manifest:
         if spec.settings["imported"]["dataset"] != self.ref:
             return {}
         return {video: imported_key(id) for video in clips if (id := self.log.id_at_import(video, spec.id))}
-
-
-def _clips(stored: list[Any]) -> dict[str, Clip]:
-    return {
-        video: Clip(
-            video,
-            path,
-            tuple(Person(*labels, box=box and Box(*box)) for *labels, box in people) if people else (),  # type: ignore[misc]
-            tuple(Subtitle(*line) for line in subtitles) if subtitles else (),
-        )
-        for video, path, people, subtitles in stored
-    }
-
-
-def _questions(stored: list[Any]) -> list[Question]:
-    return [Question._make((*fields[:6], *map(tuple, fields[6:]))) for fields in stored]

@@ -13,7 +13,9 @@ from typing import Any
 from reelqa.common.errors import ReelError
 from reelqa.common.files import check_format, digest, is_readable, write_bytes
 
+from .columns import as_columns, clips_as_columns, clips_from, questions_from, videos_from
 from .folders import list_names, make_folder
+from .migration import upgraded_part
 from .spec import FORMAT
 
 COPY = ".copy"
@@ -56,7 +58,7 @@ def read_part(part: Path) -> dict[str, Any]:
         if data := _intact_bytes(file):
             content = json.loads(data)
             check_format(content.get("format"), FORMAT, file)
-            return content
+            return _with_records(upgraded_part(content))
     raise LostPart(f"{part} is damaged")
 
 
@@ -89,4 +91,22 @@ class PartWriter:
 
 
 def encode_part(content: dict[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **content}, separators=(",", ":")).encode()
+    stored = {"format": FORMAT, **content}
+    if "questions" in content:
+        stored["questions"] = as_columns(content["questions"])
+        stored["clips"] = clips_as_columns(content["clips"])
+        stored["former"] = clips_as_columns(content["former"])
+    elif videos := content.get("videos"):
+        stored["videos"] = {"id": list(videos), **as_columns(list(videos.values()))}
+    return json.dumps(stored, separators=(",", ":")).encode()
+
+
+def _with_records(stored: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `encode_part`."""
+    if "questions" in stored:
+        return stored | {
+            "questions": questions_from(stored["questions"]),
+            "clips": clips_from(stored["clips"]),
+            "former": clips_from(stored["former"]),
+        }
+    return stored | {"videos": videos_from(stored.get("videos", {}))}

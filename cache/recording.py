@@ -7,9 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from reelqa.common.content import Contents
+from reelqa.common.datasets import READERS
 from reelqa.common.files import digest, file_digest
 from reelqa.common.records import Clip, Dataset, Seen
 
+from .description import Description
 from .feature_set import FeatureSet
 from .keys import box_key
 from .manifest import Manifest
@@ -42,33 +44,34 @@ class ManifestWriter:
         manifest = self.manifest
         # A file that named them may only have been moved away for a while.
         former = manifest.known_clips.keys() - dataset.clips.keys() - set(dataset.moved.values())
-        description = {
-            "root": str(dataset.root.resolve()),
-            "first_root": self._first_root(dataset),
-            "sources": {name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
-            "clips": sorted(dataset.clips.values(), key=lambda clip: clip.id),
-            "former": [manifest.known_clips[id] for id in sorted(former)],
-            "unnamed": dataset.unnamed,
-            "aliases": dataset.aliases,
-            "faults": dataset.faults,
-            "questions": dataset.questions,
-        }
+        description = Description(
+            root=str(dataset.root.resolve()),
+            first_root=self._first_root(dataset),
+            reader=dataset.name if dataset.name in READERS else "",
+            sources={name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
+            clips=sorted(dataset.clips.values(), key=lambda clip: clip.id),
+            former=[manifest.known_clips[id] for id in sorted(former)],
+            unnamed=dataset.unnamed,
+            aliases=dataset.aliases,
+            faults=dataset.faults,
+            questions=dataset.questions,
+        )
         for part in manifest.parts():
             with suppress(OSError):
                 mend_part(part)
         parts = manifest.parts("questions")
-        if manifest.fault or not parts or digest(encode_part(description)) not in parts[-1].name:
+        if manifest.fault or not parts or digest(encode_part(vars(description))) not in parts[-1].name:
             self._pending["moved"] |= dataset.moved
             self._pending["kept"] |= dict.fromkeys(self._outdated_box_keys(dataset), True)
             self.flush()  # first, since they cannot be told from the new description
-            PartWriter(manifest.folder, "questions").write(description)
+            PartWriter(manifest.folder, "questions").write(vars(description))
         if not manifest.parts("videos"):  # even with nothing to say, so that a manifest without one has lost it
             self._log.write({})
         self.flush()
 
     def _first_root(self, dataset: Dataset) -> str:
         manifest = self.manifest
-        is_recorded = not manifest.fault and manifest.description["root"]
+        is_recorded = not manifest.fault and manifest.description.root
         return manifest.data_folder.first_root if is_recorded else str(dataset.root.resolve())
 
     def _outdated_box_keys(self, dataset: Dataset) -> Iterator[str]:
@@ -109,7 +112,7 @@ class ManifestWriter:
     def note_stored(self, spec: FeatureSpec, videos: Iterable[str]) -> None:
         """These videos have rows in a feature set, so that `verify` can miss them."""
         noted = self.manifest.log.stored.get(spec.id, set()) - self._rehashed
-        if spec.kind != "boxes" and (new := sorted(set(videos) - noted)):  # a box key changes with its boxes too
+        if not spec.per_person and (new := sorted(set(videos) - noted)):  # a box key changes with its boxes too
             self._pending["stored"][spec.id] = new
 
     def note_if_dropped(self, features: FeatureSet) -> None:

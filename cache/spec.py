@@ -1,26 +1,37 @@
 """What made a set of features."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-from reelqa.common.files import json_digest
+from reelqa.common.errors import ReelError
+from reelqa.common.files import check_format, json_digest, read_json
 
-FORMAT = 2  # of specs, shards and manifests
-DECODING = 2  # rises with a change to decoding that concerns only some videos; extract/revisions.py says which
-KINDS = ("clip", "i3d", "boxes")
+from .migration import upgraded_spec
+
+FORMAT = 3  # of specs, shards, manifests and runs
+DECODING = 2  # rises with a change to decoding that concerns only some videos; decode/revisions.py says which
+KIND_NAME = r"[a-z][a-z0-9_]+"  # no hyphen, since one follows it in an id, and no single letter, which --inputs has
+RUN_RECORD = "run.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureSpec:
     """`settings` holds, as JSON values, all that decides the features: backbone, weights' hash, sampling,
-    preprocessing, precision class and the code's revision. Different settings never share a folder.
+    preprocessing, precision class and the kind's revision. Different settings never share a folder.
     """
 
     kind: str
     dim: int
     settings: dict[str, Any]
     origin: str = ""  # the name or path that finds the weights; the same weights from elsewhere are the same set
+    per_person: bool = False  # its rows are of a clip's people, and not of its frames
+
+    @classmethod
+    def from_stored(cls, record: dict[str, Any]) -> Self:
+        return cls(**upgraded_spec(record))
 
     @cached_property
     def id(self) -> str:
@@ -32,5 +43,15 @@ class FeatureSpec:
 
     def __str__(self) -> str:
         marks = [self.origin, f"{self.dim}-d", "imported" if self.imported else ""]
-        marks += [f"{name} {self.settings[name]}" for name in ("precision", "stride") if name in self.settings]
+        shown = ("frames", "stride", "backend", "precision")
+        marks += [f"{name} {self.settings[name]}" for name in shown if name in self.settings]
         return f"{self.id} ({', '.join(filter(None, marks))})"
+
+
+def read_run_record(folder: Path) -> dict[str, Any]:
+    """A run's record as it was stored, with its features as specs. Both stages need those."""
+    if not os.path.isfile(file := folder / RUN_RECORD):
+        raise ReelError(f"{folder} is not a run: it has no {RUN_RECORD}. `reelqa train` prints its run's folder.")
+    record = read_json(file)
+    check_format(record.get("format"), FORMAT, file)
+    return record | {"features": [FeatureSpec.from_stored(spec) for spec in record["features"]]}

@@ -1,6 +1,7 @@
 """The cache folder: finding a data set and its features in it."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,10 +20,11 @@ from .feature_set import FeatureSet, open_feature_sets, read_spec
 from .folders import list_names
 from .lease import lease
 from .manifest import Manifest
+from .naming import sets_named
 from .parts import is_hidden
 from .recording import ManifestWriter
 from .shard import Rows, Shard
-from .spec import KINDS, FeatureSpec
+from .spec import KIND_NAME, FeatureSpec
 
 
 class Features(Mapping[str, np.ndarray]):
@@ -69,7 +71,7 @@ class FeatureCache:
         self._last_read: Manifest | None = None  # kept for `recording`, which would otherwise parse it all again
 
     def features(self, dataset: str | None = None, kind: str = "clip") -> Features:
-        """`kind` is clip, i3d, boxes or a feature set's id. A video whose file has changed is left out."""
+        """`kind` may also be a feature set's id or its model's name. A video whose file has changed is left out."""
         return self.select(self.manifest(dataset), kind)
 
     def feature_sets(self) -> list[FeatureSet]:
@@ -86,10 +88,10 @@ class FeatureCache:
             pass  # there is none yet, or `FeatureSet.mend` will write it anew
         return FeatureSet(folder, spec)
 
-    def fitting(self, manifest: Manifest, kind: str, clips: Mapping[str, Clip] | None = None) -> list[Features]:
-        """The sets of a kind, or with an id, that hold any of a data set's videos as they are now."""
+    def fitting(self, manifest: Manifest, name: str | None, clips: Mapping[str, Clip] | None = None) -> list[Features]:
+        """The sets that hold any of a data set's videos as they are now: all, or those of a kind, id or model."""
         sets, faults = open_feature_sets(self.path)
-        named = [found for found in sets if kind in (found.spec.kind, found.spec.id)]
+        named = sets if name is None else sets_named(sets, name)
         clips = manifest.clips if clips is None else clips
         seen = manifest.recognise(clips) if named else {}
         fitting = []
@@ -100,7 +102,7 @@ class FeatureCache:
                 path, cause = next(iter(found.unreadable.items()))
                 self._note_once(f"Passing over {len(found.unreadable):,} files that cannot be read ({path}: {cause}).")
         for folder, cause in faults.items():
-            if kind in (folder.name, folder.name.partition("-")[0]):
+            if name in (None, folder.name, folder.name.partition("-")[0]):
                 self._note_once(f"Passing over the feature set {folder.name}: {cause}")
         return list(filter(None, fitting))
 
@@ -109,23 +111,28 @@ class FeatureCache:
             self._noted.add(text)
             note(text)
 
-    def select(self, manifest: Manifest, kind: str, clips: Mapping[str, Clip] | None = None) -> Features:
-        fitting = self.fitting(manifest, kind, clips)
+    def select(self, manifest: Manifest, name: str, clips: Mapping[str, Clip] | None = None) -> Features:
+        """The one set that a kind, id or model's name means for a data set."""
+        fitting = self.fitting(manifest, name, clips)
         if len(fitting) > 1:
-            choices = "".join(f"\n  {features.spec}: {len(features):,} videos" for features in fitting)
-            raise ReelError(f"several {kind} feature sets fit {manifest.name}. Choose with --features ID:{choices}")
+            raise ReelError(
+                f"several {name} feature sets fit {manifest.name}. "
+                f"Choose with --features ID, or by the model's name:{_listed(fitting)}"
+            )
         if not fitting:
-            lack = f"the cache {self.path} has no {kind} features for {manifest.name}"
-            raise ReelError(f"{lack}. {self._how_to_get(manifest, kind)}")
+            lack = f"the cache {self.path} has no {name} features for {manifest.name}"
+            others = self.fitting(manifest, None, clips)
+            held = f" It has:{_listed(others)}" if others else ""
+            raise ReelError(f"{lack}. {self._how_to_get(manifest, name)}{held}")
         return fitting[0]
 
-    def _how_to_get(self, manifest: Manifest, kind: str) -> str:
-        specs = [found.spec for found in self.feature_sets() if kind in (found.spec.kind, found.spec.id)]
-        if len(specs) == 1 and (kind == specs[0].id or not specs[0].imported):
+    def _how_to_get(self, manifest: Manifest, name: str) -> str:
+        specs = [found.spec for found in sets_named(self.feature_sets(), name)]
+        if len(specs) == 1 and (name == specs[0].id or not specs[0].imported):
             return how_to_get(self.path, manifest.name, manifest.root, specs)
-        if kind in KINDS:
-            return f"Run `{extract_command(self.path, manifest.name, manifest.root, [kind])}`."
-        return f"The kinds are {', '.join(KINDS)}; `{command(self.path, 'cache', 'ls')}` shows the ids."
+        if re.fullmatch(KIND_NAME, name):
+            return f"Run `{extract_command(self.path, manifest.name, manifest.root, [name])}`."
+        return f"Give a kind, or an id or model that `{command(self.path, 'cache', 'ls')}` shows."
 
     def open_manifests(self) -> tuple[list[Manifest], dict[Path, str]]:
         """The manifests, damaged ones included, and the folders that this user may not read with the cause."""
@@ -165,7 +172,7 @@ class FeatureCache:
                 f"{held}{hidden}Run `{first}` first, or give another --cache."
             )
         if len(named) > 1 and len({manifest.name for manifest in named}) == 1:
-            named = _narrow(named, self.manifest_of(named[0].name, Path("data", named[0].name)))
+            named = _likely_meant(named, self.manifest_of(named[0].name, Path("data", named[0].name)))
         if len(named) > 1:
             names = [manifest.name for manifest in named]
             choices = "".join(
@@ -203,20 +210,33 @@ class FeatureCache:
                 writer.flush()
 
 
-def _narrow(manifests: list[Manifest], usual: Manifest) -> list[Manifest]:
+def _listed(sets: list[Features]) -> str:
+    return "".join(f"\n  {features.spec}: {len(features):,} videos" for features in sets)
+
+
+def _likely_meant(manifests: list[Manifest], usual: Manifest) -> list[Manifest]:
     """Among folders that share a name, set aside those that are certainly not meant or make no difference."""
     if meant := [manifest for manifest in manifests if manifest.ref == usual.ref]:
         return meant
     if any(manifest.fault for manifest in manifests):
         return manifests
-    here = {manifest.root for manifest in manifests if manifest.is_here}
-    left = [manifest for manifest in manifests if manifest.is_here or manifest.root not in here]
-    first, *others = left = sorted(left, key=lambda manifest: not manifest.is_here)
-    keys: dict[str, Seen] = dict(first.videos)
-    for other in others:  # copies of one folder: moved, or on each machine's own disk
-        if any(other.description[part] != first.description[part] for part in ("clips", "questions")):
-            return left
-        if any(keys.setdefault(video, seen).key != seen.key for video, seen in other.videos.items()):
-            return left
-    first.log.videos = keys
-    return [first]
+    here = [manifest for manifest in manifests if manifest.is_here]
+    taken_places = {manifest.root for manifest in here}
+    elsewhere = [manifest for manifest in manifests if manifest.root not in taken_places]
+    candidates = here + elsewhere
+    if (videos := _videos_of_copies(candidates)) is None:
+        return candidates
+    candidates[0].log.videos = videos
+    return candidates[:1]
+
+
+def _videos_of_copies(manifests: list[Manifest]) -> dict[str, Seen] | None:
+    """All that they know of their videos, if they are copies of one folder: moved, or on each machine's own disk."""
+    first, videos = manifests[0].description, dict[str, Seen]()
+    for manifest in manifests:
+        if (manifest.description.clips, manifest.description.questions) != (first.clips, first.questions):
+            return None
+        for video, seen in manifest.videos.items():
+            if videos.setdefault(video, seen).key != seen.key:
+                return None
+    return videos

@@ -27,16 +27,18 @@ class Tag:
         return published if published and _image_side(published) == _image_side(self.config) else self.config
 
 
-def find_tag(name: str, other_names: Iterable[str]) -> Tag:
-    """`other_names` are offered where open_clip does not know the architecture."""
+def find_tag(name: str, other_names: Iterable[str]) -> Tag | None:
+    """None for what can only be a repository. `other_names` are offered where the architecture is unknown."""
     architecture, _, tag = name.partition("/")
+    if tag and architecture not in open_clip.list_models():
+        return None
     tags = open_clip.list_pretrained_tags_by_model(architecture)
     pretrained = open_clip.get_pretrained_cfg(architecture, tag or "openai")
     if not pretrained.get("hf_hub"):
         choices = ", ".join([f"{architecture}/{tag}" for tag in tags] or other_names)
         raise ReelError(
             f"unknown CLIP model {name!r}, and there is no folder of that name. Give one of {choices}; any "
-            "ARCHITECTURE/TAG of open_clip; hf-hub:REPOSITORY; or a folder with open_clip_config.json and the weights."
+            "ARCHITECTURE/TAG of open_clip; a hub repository; or a folder with open_clip_config.json and the weights."
         )
     model = open_clip.get_model_config(architecture)
     if pretrained.get("quick_gelu"):  # open_clip only warns where the weights need it and the architecture lacks it

@@ -11,8 +11,8 @@ from typing import Any
 import open_clip
 import torch
 
+from .clip_files import CLIP_CONFIG
 from .files import write_json
-from .hub import CLIP_CONFIG
 
 # open_clip's public interface builds whole models, so the tower that is not wanted gets the smallest shape.
 SMALLEST_IMAGE_TOWER = {"image_size": 1, "patch_size": 1, "width": 64, "layers": 1, "output_tokens": True}

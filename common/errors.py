@@ -5,7 +5,7 @@ class ReelError(Exception):
     """A problem that the user can mend. The message names the file, the cause and, where it can, the remedy."""
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """What a library's error says first, or else its name."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 

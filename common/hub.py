@@ -4,26 +4,17 @@ Only this module talks to the hub, and only for files that are not on the disk. 
 """
 
 import errno
+import hashlib
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .errors import ReelError, first_line
 from .files import file_sha256, read_json
 
-# These repositories' configurations ask for QuickGELU, which OpenAI's weights need and open_clip's bare names lack.
-OPENAI_CLIP = {
-    "ViT-L-14": "timm/vit_large_patch14_clip_224.openai",
-    "ViT-L-14-336": "timm/vit_large_patch14_clip_336.openai",
-    "ViT-B-16": "timm/vit_base_patch16_clip_224.openai",
-    "ViT-B-32": "timm/vit_base_patch32_clip_224.openai",
-}
-CLIP_CONFIG = "open_clip_config.json"
-CLIP_WEIGHTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "config.json")  # either names the tokenizer's class
 TOKENIZER_EXTRAS = (*TOKENIZER_SETTINGS, "special_tokens_map.json", "added_tokens.json")
 VOCABULARIES = (
@@ -32,6 +23,7 @@ VOCABULARIES = (
     "vocab.txt",
     "sentencepiece.bpe.model",
     "spiece.model",
+    "spm.model",
     "tokenizer.model",
 )
 REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -175,57 +167,9 @@ def unavailable(source: str, error: Exception) -> ReelError:
 
 def weights_hash(path: Path) -> str:
     """SHA-256 of a weights file. The hub's cache names its files by it, which saves reading them."""
+    if shards := _companions(path):  # their index has only their names
+        return hashlib.sha256("".join(weights_hash(path.with_name(name)) for name in shards).encode()).hexdigest()
     stored = path.resolve()
     if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
         return stored.name
     return file_sha256(path)
-
-
-@dataclass(frozen=True)
-class ClipFiles:
-    """Architecture, preprocessing and weights of one open_clip model."""
-
-    origin: str  # the name or absolute folder that finds it again
-    source: str  # its folder or repository
-    config: dict[str, Any]  # "model_cfg" and "preprocess_cfg", as a spec records them
-    architecture: dict[str, Any]  # the "model_cfg" that open_clip builds; a tag's may have another text tower
-    weights: Path
-    sha256: str
-
-
-def find_clip(name: str, expected_sha256: str | None = None) -> ClipFiles:
-    """Resolve one of OpenAI's models by name, open_clip's `ARCHITECTURE/TAG`, `hf-hub:REPOSITORY` or a folder."""
-    if name.startswith("hf-hub:"):
-        source = name.removeprefix("hf-hub:")
-    elif openai := OPENAI_CLIP.get(re.sub(r"^(ViT-\w)/", r"\1-", name)):
-        source = openai
-    elif folder := local_folder(name):
-        name = source = str(folder)
-    else:
-        source = None
-
-    if source is None:
-        from .clip_tags import find_tag  # imports torch
-
-        tag = find_tag(name, OPENAI_CLIP)
-        architecture = _image_text_architecture(tag.config, name)
-        source, weight_names = tag.repository, (*CLIP_WEIGHTS, *tag.weight_names)
-        published = optional_file(source, [CLIP_CONFIG])
-        config = tag.config_to_record(read_json(published) if published else None)
-    else:
-        config, weight_names = read_json(model_file(source, [CLIP_CONFIG])), CLIP_WEIGHTS
-        architecture = _image_text_architecture(config, name)
-
-    weights = model_file(source, weight_names)
-    files = ClipFiles(name, source, config, architecture, weights, weights_hash(weights))
-    if expected_sha256 not in (None, files.sha256):
-        raise ReelError(f"{weights} is not the CLIP model that made these features: its SHA-256 differs")
-    return files
-
-
-def _image_text_architecture(config: Any, name: str) -> dict[str, Any]:
-    match config:
-        case {"model_cfg": {"embed_dim": int(), "vision_cfg": dict()} as architecture}:
-            if "genlip_cfg" not in architecture:  # which only writes captions
-                return architecture
-    raise ReelError(f"the configuration of {name} does not describe an open_clip model that embeds images and text")

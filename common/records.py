@@ -93,12 +93,14 @@ class Dataset:
 
 
 def normalise_answer(answer: str) -> str:
-    """The form in which answers are compared: case, spacing and how an accent is encoded make no difference."""
+    """The spelling in which answers are stored: lower case, single spaces, and one encoding of each accent."""
     return normalize("NFC", " ".join(answer.lower().split()))
 
 
+def answer_key(answer: str) -> str:
+    """The one rule for answers: two are the same if their keys are. A final full stop makes no difference either."""
+    return normalise_answer(answer).rstrip(" .")
+
+
 def is_correct(prediction: str | None, answer: str | None) -> bool:
-    """Exact match, but for case, spacing and a sentence's final full stop."""
-    if prediction is None or answer is None:
-        return False
-    return normalise_answer(prediction).rstrip(" .") == normalise_answer(answer).rstrip(" .")
+    return prediction is not None and answer is not None and answer_key(prediction) == answer_key(answer)

@@ -1,10 +1,29 @@
 """Stage one: from videos to cached features. Importing it loads neither torch nor a model."""
 
+from reelqa.common.settings import positive
+
 from .api import extract
+from .decode.chunks import Selection
 from .decode.frames import sample_frames
-from .pipeline.decoder_pool import TIME_LIMIT
+from .decode.samplers import Boxes, Crop, FrameSampler, UniformFrames, Windows
+from .kinds import KINDS, Kind, KindOptions, Model
 from .pipeline.one_video import Extractor
 from .pipeline.summary import Summary
-from .specs import PRECISIONS
 
-__all__ = ["PRECISIONS", "TIME_LIMIT", "Extractor", "Summary", "extract", "sample_frames"]
+__all__ = [
+    "KINDS",
+    "Boxes",
+    "Crop",
+    "Extractor",
+    "FrameSampler",
+    "Kind",
+    "KindOptions",
+    "Model",
+    "Selection",
+    "Summary",
+    "UniformFrames",
+    "Windows",
+    "extract",
+    "positive",
+    "sample_frames",
+]

@@ -1,38 +1,43 @@
 """`extract`: fill the cache with what a data set lacks."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from reelqa.cache import KINDS, FeatureCache
+from reelqa.cache import FeatureCache
+from reelqa.cache.spec import read_run_record
 from reelqa.common.datasets import default_features, layout
 from reelqa.common.errors import ReelError
 from reelqa.common.progress import note
 from reelqa.common.ranks import current_rank
+from reelqa.common.records import Dataset
 from reelqa.common.signals import stopping_like_ctrl_c
 
+from .choosing import Choice, Option, frames_options, options_from, wanted_by_names, wanted_by_run
+from .kinds import KINDS
 from .pipeline.decoder_pool import TIME_LIMIT
 from .pipeline.fill_cache import Request, extract_share
 from .pipeline.ranks import this_machine, wait_for_other_ranks
 from .pipeline.summary import Summary
-from .specs import PRECISIONS, boxes_spec, clip_spec, i3d_spec
-
-CLIP_MODEL = "ViT-L-14"
-BOX_MODEL = "resnet152.tv_in1k"
 
 
 @stopping_like_ctrl_c()
 def extract(
-    dataset: str,
+    dataset: str | None = None,
     data: Path | str | None = None,
     *,
     cache: Path | str | FeatureCache | None = None,
     features: Sequence[str] | None = None,
+    like: os.PathLike[str] | str | None = None,
+    frames: int | None = None,
     clip_model: Path | str | None = None,
     i3d_weights: Path | str | None = None,
     i3d_stride: int | None = None,
     box_model: Path | str | None = None,
+    settings: Mapping[str, Any] | None = None,
     precision: str = "auto",
+    backend: str = "fused",
     device: str = "auto",
     workers: int | None = None,
     limit: int | None = None,
@@ -41,57 +46,42 @@ def extract(
 ) -> Summary:
     """Extract the features of the data set in the folder `data` (default `data/DATASET`) that are not yet cached.
 
+    `features` are kinds, or ids or models of sets in the cache. With `like`, they are those that this run reads, and
+    the data set is by default the run's. `settings` has any kind's options, named KIND.OPTION.
     `limit` takes only the set's first videos. `time_limit` is the seconds that a decoder may go without progress.
     Under torchrun or Slurm this does, and reports, the share of this rank; with `scheduler`, a Dask cluster does all.
     """
-    named = features.split(",") if isinstance(features, str) else features or default_features(dataset)
-    kinds = list(dict.fromkeys(kind.strip() for kind in named))
-    for kind in kinds:
-        if kind not in KINDS:
-            raise ReelError(f"unknown kind of feature {kind!r}: the kinds are {', '.join(KINDS)}")
-    if precision not in PRECISIONS:
-        raise ReelError(f"unknown precision {precision!r}: use one of {', '.join(PRECISIONS)}")
-    if precision == "fp8" and "clip" not in kinds:
-        raise ReelError("--precision fp8 applies only to clip features")
     for name, value in {"--workers": workers, "--limit": limit, "--time-limit": time_limit}.items():
         if value is not None and not value > 0:
             raise ReelError(f"{name} must be above 0, not {value}")
-
-    options = {
-        "--clip-model": ("clip", clip_model),
-        "--i3d-weights": ("i3d", i3d_weights),
-        "--i3d-stride": ("i3d", i3d_stride),
-        "--box-model": ("boxes", box_model),
-    }
-    for name, (kind, given) in options.items():
-        if given is not None and kind not in kinds:
-            raise ReelError(
-                f"{name} is for {kind} features: add --features {','.join([*kinds, kind])}, or leave it out"
-            )
-
+    if like and features:
+        raise ReelError("--like and --features both say what to extract: give one")
     store, rank = FeatureCache(cache), current_rank()
+    if not dataset:
+        if not like:
+            raise ReelError("give the data set's name with --dataset")
+        dataset, data = _data_of_run(Path(like), data, store)
+
+    names = features.split(",") if isinstance(features, str) else features or default_features(dataset)
+    wanted = wanted_by_run(Path(like), store) if like else wanted_by_names([name.strip() for name in names], store)
+    shorthands = [
+        Option("--clip-model", "clip", "model", clip_model),
+        Option("--i3d-weights", "i3d", "model", i3d_weights),
+        Option("--i3d-stride", "i3d", "stride", i3d_stride),
+        Option("--box-model", "boxes", "model", box_model),
+    ]
+    options = [option for option in shorthands if option.value is not None]
+    options += [*frames_options(frames, wanted), *options_from(settings or {})]
+    choice = Choice(wanted=wanted, options=options, precision=precision, backend=backend)
+
     found = store.read_dataset(dataset, data)
-    root = found.root
-    no_videos = ReelError(f"{root}: none of the data set's videos are here. {layout(dataset)}")
-    if not found.clips:
-        raise no_videos
-    if "boxes" in kinds and not any(person.box for clip in found.clips.values() for person in clip.people):
-        raise ReelError(
-            f"{root}: the data set has no boxes, so it can have no box features. Leave boxes out of --features, "
-            "or put VIDEO.people.csv beside each video, with the columns time, left, top, right and bottom."
-        )
+    _require_inputs(found, wanted)
     if rank.number == 0:
         for text in found.notes:
             note(text)
-
-    specs = {
-        "clip": lambda: clip_spec(str(clip_model or CLIP_MODEL), precision),
-        "i3d": lambda: i3d_spec(i3d_weights, 1 if i3d_stride is None else i3d_stride),
-        "boxes": lambda: boxes_spec(str(box_model or BOX_MODEL)),
-    }
     request = Request(
         cache=store,
-        specs=[specs[kind]() for kind in kinds],
+        kinds=choice.kinds(),
         precision=precision,
         device=device,
         workers=workers,
@@ -108,6 +98,30 @@ def extract(
         summary = extract_share(request, found, rank, this_machine(rank))
         wait_for_other_ranks(rank)
     did_nothing = not (summary.done or summary.cached or summary.failed)
-    if did_nothing and not any(os.path.exists(root / clip.path) for clip in found.clips.values()) and summary.missing:
-        raise no_videos
+    has_videos = any(os.path.exists(found.root / clip.path) for clip in found.clips.values())
+    if did_nothing and summary.missing and not has_videos:
+        raise _no_videos(found)
     return summary
+
+
+def _data_of_run(run: Path, data: Path | str | None, cache: FeatureCache) -> tuple[str, Path | str | None]:
+    """The name of the run's own set, and its folder where the cache knows that."""
+    ref = read_run_record(run)["dataset"]
+    known = (m.root for m in cache.manifests() if m.ref == ref and not m.fault and m.is_here)
+    return ref.partition("@")[0], data or next(known, None)
+
+
+def _no_videos(dataset: Dataset) -> ReelError:
+    return ReelError(f"{dataset.root}: none of the data set's videos are here. {layout(dataset.name)}")
+
+
+def _require_inputs(dataset: Dataset, kinds: Iterable[str]) -> None:
+    if not dataset.clips:
+        raise _no_videos(dataset)
+    for kind in kinds:
+        if KINDS[kind].per_person and not any(person.box for clip in dataset.clips.values() for person in clip.people):
+            raise ReelError(
+                f"{dataset.root}: the data set has no boxes, so it can have no {kind} features. Leave {kind} out of "
+                "--features, or put VIDEO.people.csv beside each video, with the columns time, left, top, right and "
+                "bottom."
+            )

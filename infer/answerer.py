@@ -18,18 +18,17 @@ from reelqa.common.errors import ReelError
 from reelqa.common.limits import check_question
 from reelqa.common.progress import note
 from reelqa.common.records import Clip, Person, Question
-from reelqa.extract import Extractor, sample_frames
+from reelqa.common.spacing import spread, uniform_indices
+from reelqa.extract import Extractor
+from reelqa.extract.decode.frames import chosen_frames
 from reelqa.train import Run
 from reelqa.train.data.corpus import Corpus
-from reelqa.train.data.videos import Videos
-from reelqa.train.heads.base import Candidate
-from reelqa.train.heads.diffusion.denoiser import FRAMES
-from reelqa.train.heads.diffusion.head import DiffusionHead, Trace
-from reelqa.train.heads.generator.story import SIDE_INPUTS, side_inputs
-from reelqa.train.prediction import calibrated, run_corpus
+from reelqa.train.data.videos import SIDE_INPUTS, Videos
+from reelqa.train.heads.base import Candidate, Trace
+from reelqa.train.prediction import calibrated, lacking_inputs, run_corpus
 
 REMEMBERED_VIDEOS = 16
-SIDE_INPUT_NAMES = {"S": "subtitles (--subtitles)", "M": "visual metadata (--metadata)", "B": "boxes (--metadata)"}
+OPTIONS = {"subtitles": "--subtitles", "people": "--metadata"}  # that fill each of a clip's fields
 
 Location = Path | str
 
@@ -67,7 +66,7 @@ class Answerer:
         self.head = run.load(device)
         self._device, self._cache = device, cache
         self._rows = lru_cache(REMEMBERED_VIDEOS)(self._extract)
-        self._frames = lru_cache(2)(lambda path, _: sample_frames(path, FRAMES))
+        self._frames = lru_cache(2)(_read_frames)
         self._corpus: Corpus | None = None
         self._lock = threading.Lock()
 
@@ -79,7 +78,7 @@ class Answerer:
         cache: FeatureCache | Location | None = None,
         weights: Mapping[str, str] | None = None,
     ) -> "Answerer":
-        """`weights` maps clip, i3d or boxes to the backbone's name or path, if it is no longer where the run had it."""
+        """`weights` maps a kind of feature to its backbone's name or path, if it is no longer where the run had it."""
         return cls(Run.open(run).with_weights(weights or {}), device, FeatureCache(cache))
 
     def ask(self, video: Location, question: str, **options: Any) -> Answer:
@@ -116,7 +115,7 @@ class Answerer:
 
     def explain(self, video: Location, question: str, candidates: Sequence[str] = ()) -> Trace:
         """The likeliest answers' probabilities at each denoising step, and the attention on each frame."""
-        if not isinstance(self.head, DiffusionHead):
+        if not self.head.explains:
             raise ReelError(f"{self.run.folder} is a {self.run.head} run, and has no denoising steps to plot")
         check_question(question, "the question")
         with self._lock:
@@ -125,36 +124,45 @@ class Answerer:
             return self.head.explain(asked, subject.videos, candidates)
 
     def frames(self, video: Location) -> np.ndarray | None:
-        """uint8 [16, H, W, 3]: the frames that CLIP sees. None for a cached video whose file is not at hand."""
+        """uint8 [up to 16, H, W, 3]: the frames that the head sees, or some of them.
+
+        None for a cached video whose file is not at hand.
+        """
         with self._lock:
-            path = self._subject(video).path
-            return self._frames(path, stamp(str(path))) if path else None
+            videos, question, path = self._subject(video)
+            if not path:
+                return None
+            count, indices = videos.frames_shown(question.clip_ids), None
+            if videos.frame_kinds and not videos.specs[kind := videos.frame_kinds[0]].imported:
+                sources = videos.rows[kind](question.video).sources
+                indices = tuple(sources[spread(len(sources), count)].tolist())
+            return self._frames(path, count, indices, stamp(str(path)))
+
+    @property
+    def side_files(self) -> list[str]:
+        """The fields of a clip that the head reads: "subtitles", "people", both or neither."""
+        return list(dict.fromkeys(SIDE_INPUTS[name] for name in self.head.side_inputs))
 
     @cached_property
     def _extractor(self) -> Extractor:
-        return Extractor(self.run.features, self._device)
+        return Extractor(self.run.features, self._device, imported_rows=self.head.config.rows_by_kind)
 
     def _extract(self, path: Path, people: tuple[Person, ...], version: tuple[int, int]) -> dict[str, Rows]:
         """`version` only keeps a changed file from being taken for the one remembered."""
         return self._extractor.rows(path, people) if self.run.features else {}
 
     def _subject(self, video: Location, subtitles: Location | None = None, metadata: Location | None = None) -> Subject:
-        if (subtitles or metadata) and self.run.head != "gpt2":
-            raise ReelError(
-                f"subtitles and metadata are for gpt2 runs, and {self.run.folder} has a {self.run.head} head"
-            )
-        inputs, given = self.run.settings.get("inputs", ""), {"subtitles": subtitles, "people": metadata}
-        fields = [field for field, readers in SIDE_INPUTS.items() if set(readers) & set(inputs)]
-        if unread := [file for field, file in given.items() if file and field not in fields]:
-            raise ReelError(
-                f"{self.run.folder} was trained with --inputs {inputs or 'none'}, so it cannot use {unread[0]}"
-            )
+        given = {"subtitles": subtitles, "people": metadata}
+        for field, file in given.items():
+            if file and field not in self.side_files:
+                read = " and ".join(self.head.side_inputs) or "no subtitles or metadata"
+                raise ReelError(f"{self.run.folder} was trained with {read}, so it cannot use {file}")
         if not os.path.exists(video):
             if subtitles or metadata:
                 raise ReelError(f"{video}: no such file. A cached video brings its own subtitles and metadata.")
             return self._cached(str(video))
         path = Path(video).absolute()
-        beside = [field for field in fields if not given[field]]
+        beside = [field for field in self.side_files if not given[field]]
         clip = clip_beside(path, beside) if beside else Clip(path.name, path.name)
         if subtitles:
             clip = clip._replace(subtitles=read_subtitles(Path(subtitles)))
@@ -164,7 +172,7 @@ class Answerer:
         videos = Videos(
             {clip.id: clip}, self.run.specs, {kind: {clip.id: found}.__getitem__ for kind, found in rows.items()}
         )
-        return Subject(videos, Question("", "", clip.id, ""), path)
+        return Subject(videos.with_frames(self.head.config.frames), Question("", "", clip.id, ""), path)
 
     def _cached(self, name: str) -> Subject:
         unknown = f"{name}: no such file or folder, and no video of this name in {self.run.dataset}"
@@ -182,7 +190,8 @@ class Answerer:
             raise ReelError(f"{file} has changed since it was extracted. Give that path. Or: {corpus.how_to_extract()}")
         if not corpus.has_features(blank):
             raise ReelError(f"{video} of {corpus.dataset.name} is not extracted. {corpus.how_to_extract()}")
-        return Subject(corpus.videos, blank, corpus.file_of(video) if video in clips else None)
+        videos = corpus.videos.with_frames(self.head.config.frames)
+        return Subject(videos, blank, corpus.file_of(video) if video in clips else None)
 
     def _current_corpus(self, name: str) -> Corpus:
         """The one kept from earlier questions, unless it lacks this video as it is now: `extract` may have run."""
@@ -194,6 +203,10 @@ class Answerer:
         return self._corpus
 
     def _lacking(self, subject: Subject) -> list[str]:
-        held = side_inputs([subject.videos.clips[clip] for clip in subject.blank.clip_ids])
-        inputs = self.run.settings.get("inputs", "")
-        return [name for letter, name in SIDE_INPUT_NAMES.items() if letter in inputs and not held[letter]]
+        lacking = lacking_inputs(self.head, subject.videos, [subject.blank])
+        return [f"{name} ({OPTIONS[SIDE_INPUTS[name]]})" for name in lacking]
+
+
+def _read_frames(path: Path, count: int, indices: tuple[int, ...] | None, version: tuple[int, int]) -> np.ndarray:
+    """Those at `indices`, or else `count` evenly spaced ones."""
+    return chosen_frames(path, lambda total: uniform_indices(total, count) if indices is None else np.array(indices))

@@ -35,7 +35,7 @@ def _answer_html(answer: Answer) -> str:
 def respond(
     answerer: Answerer, video: str | None, text: str, subtitles: str | None, metadata: str | None
 ) -> tuple[str, Image.Image | None]:
-    """The answers as HTML, and a picture: the last question's plot, or for a generator the frames."""
+    """The answers as HTML, and a picture: the last question's plot, or else the frames."""
     questions = [line for line in text.splitlines() if line.strip()]
     try:
         if not video or not questions:
@@ -43,7 +43,7 @@ def respond(
         if len(questions) > MAX_QUESTIONS:
             raise ReelError(f"That is {len(questions):,} questions; the page takes {MAX_QUESTIONS} at a time.")
         answers = answerer.ask_many(video, questions, subtitles=subtitles, metadata=metadata)
-        trace = None if answerer.run.head == "gpt2" else answerer.explain(video, questions[-1])
+        trace = answerer.explain(video, questions[-1]) if answerer.head.explains else None
         picture = io.BytesIO()
         plot_trace(questions[-1], trace, answerer.frames(video)).savefig(picture, format="png", dpi=100)
     except ReelError as error:
@@ -62,15 +62,15 @@ def serve(answerer: Answerer, port: int | None = None, max_upload: int = MAX_UPL
     except ImportError as error:
         raise ReelError("the web page needs Gradio: pip install gradio") from error
 
-    run, inputs = answerer.run, answerer.run.settings.get("inputs", "")
+    run, side_files = answerer.run, answerer.side_files
     with gr.Blocks(title="reelqa", analytics_enabled=False, delete_cache=(3600, 86400)) as page:
         about = f"{run.folder.resolve().name}: {run.head} head, trained on {run.dataset.partition('@')[0]}"
         gr.HTML(f'<h1>reelqa</h1><p class="quiet">{html.escape(about)}</p>')
         with gr.Row():
             with gr.Column():
                 video = gr.File(label=f"Video, up to {max_upload / 2**20:,.0f} MB", height=150, elem_id="video")
-                subtitles = gr.File(label="Subtitles (SRT or WebVTT)", height=110, visible="S" in inputs)
-                metadata = gr.File(label="People and boxes (CSV)", height=110, visible="M" in inputs or "B" in inputs)
+                subtitles = gr.File(label="Subtitles (SRT or WebVTT)", height=110, visible="subtitles" in side_files)
+                metadata = gr.File(label="People and boxes (CSV)", height=110, visible="people" in side_files)
                 questions = gr.Textbox(label="Questions, one a line", lines=3)
                 button = gr.Button("Ask", variant="primary")
             answers = gr.HTML(elem_id="answers")

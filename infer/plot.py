@@ -1,5 +1,6 @@
 """The diffusion paper's Figure 6 for one question, with the frames and the attention on them."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,14 +9,14 @@ from PIL import Image
 
 from reelqa.common.errors import ReelError
 from reelqa.common.files import replacing
-from reelqa.train.heads.diffusion.head import Trace
+from reelqa.train.heads.base import Trace
 
 FORMATS = ("png", "svg", "pdf", "jpg")
 COLUMNS = 8
 
 
 def plot_trace(question: str, trace: Trace | None, frames: np.ndarray | None) -> Figure:
-    """frames: uint8 [16, H, W, 3]. Either part can be left out."""
+    """frames: uint8 [count, H, W, 3]. Either part can be left out."""
     heights = [2.6] * (frames is not None) + [3.6] * (trace is not None)
     figure = Figure(figsize=(10, sum(heights)), layout="constrained")
     figure.suptitle(_short(question, 110), parse_math=False)  # a "$" is a dollar sign
@@ -48,7 +49,10 @@ def _steps(figure: SubFigure, trace: Trace) -> None:
 def _frames(figure: SubFigure, frames: np.ndarray, attention: list[float] | None) -> None:
     if attention:
         figure.supxlabel("sampled frames, and each one's share of the attention", fontsize="medium")
-    for index, axes in enumerate(figure.subplots(len(frames) // COLUMNS, COLUMNS).flat):
+    lines = math.ceil(len(frames) / COLUMNS)
+    columns = math.ceil(len(frames) / lines)
+    for index in range(len(frames)):
+        axes = figure.add_subplot(lines, columns, index + 1)
         image = Image.fromarray(frames[index])
         image.thumbnail((240, 240))
         axes.imshow(image)

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,23 @@ import pytest
 def private_cache(tmp_path, monkeypatch):
     """No test touches the user's own cache."""
     monkeypatch.setenv("REELQA_CACHE", str(tmp_path / "default-cache"))
+
+
+def forget_plugins():
+    """As a new process would."""
+    from reelqa.common import plugins
+
+    plugins._files.clear()
+    for module, name in ("train.heads", "HEADS"), ("extract.kinds", "KINDS"), ("common.datasets", "READERS"):
+        if (registry := getattr(sys.modules.get(f"reelqa.{module}"), name, None)) is not None:
+            registry._added.clear()
+            vars(registry).pop("_entry_points", None)
+
+
+@pytest.fixture(autouse=True)
+def no_plugins_left():
+    yield
+    forget_plugins()
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny_backbones import make_clip, make_i3d, make_timm
+from tiny_backbones import boxes_spec, clip_spec, i3d_spec, make_clip, make_i3d, make_timm
 from videos import decode_all
 
 from reelqa.common.device import has_bf16
 from reelqa.common.errors import ReelError
-from reelqa.extract import specs
+from reelqa.extract.kinds import i3d, kind_of
 from reelqa.extract.networks import fused_layers as ops
 from reelqa.extract.networks.i3d import I3D
 from reelqa.extract.networks.plain_i3d import PlainI3D
@@ -45,7 +45,7 @@ def noise(*shape: int) -> torch.Tensor:
 
 
 def run(spec, pixels, device="cpu", precision="fp32") -> torch.Tensor:
-    backbone = ModelRunner(spec, specs.find_weights(spec), pick_devices(device)[0], precision)
+    backbone = ModelRunner(kind_of(spec), kind_of(spec).weights(), pick_devices(device)[0], precision)
     return backbone(pixels.to(backbone.device)).cpu()
 
 
@@ -80,7 +80,7 @@ def by_timm(name: str, pixels: torch.Tensor) -> torch.Tensor:
 )
 def test_clip_matches_open_clip(tmp_path, variant, device, precision, cosine):
     folder, pixels = make_clip(tmp_path, **variant), noise(3, 64, 64)
-    agree(run(specs.clip_spec(str(folder)), pixels, device, precision), by_open_clip(folder, pixels), cosine)
+    agree(run(clip_spec(str(folder)), pixels, device, precision), by_open_clip(folder, pixels), cosine)
 
 
 @gpu
@@ -94,29 +94,29 @@ def test_clip_with_the_shapes_that_the_kernels_take(tmp_path, monkeypatch, preci
     elif not ops._kernels(pick_devices("cuda")[0]):
         pytest.skip("needs an Ampere or newer GPU, and Triton")
     folder, pixels = make_clip(tmp_path, patch_size=4, width=256, head_width=64, layers=3), noise(5, 64, 64)
-    agree(run(specs.clip_spec(str(folder), precision), pixels, "cuda", precision), by_open_clip(folder, pixels), cosine)
+    agree(run(clip_spec(str(folder), precision), pixels, "cuda", precision), by_open_clip(folder, pixels), cosine)
     assert not ops._failed_kernels
 
 
 def test_fp8_is_cached_apart_and_needs_its_hardware(tmp_path):
     folder = str(make_clip(tmp_path))
-    assert len({specs.clip_spec(folder, precision).id for precision in ("auto", "fp32", "fp16", "bf16")}) == 1
-    assert specs.clip_spec(folder, "fp8").id != specs.clip_spec(folder).id
+    assert len({clip_spec(folder, precision).id for precision in ("auto", "fp32", "fp16", "bf16")}) == 1
+    assert clip_spec(folder, "fp8").id != clip_spec(folder).id
     with pytest.raises(ReelError, match="fp8 needs"):
-        run(specs.clip_spec(folder, "fp8"), noise(1, 64, 64), precision="fp8")
+        run(clip_spec(folder, "fp8"), noise(1, 64, 64), precision="fp8")
 
 
 def test_the_batch_shrinks_until_it_fits(tmp_path):
-    spec, pixels = specs.clip_spec(str(make_clip(tmp_path))), noise(10, 64, 64)
-    backbone = ModelRunner(spec, specs.find_weights(spec), CPU, "fp32")
-    expected, model, room = backbone(pixels), backbone._model, 3
+    spec, pixels = clip_spec(str(make_clip(tmp_path))), noise(10, 64, 64)
+    backbone = ModelRunner(kind_of(spec), kind_of(spec).weights(), CPU, "fp32")
+    expected, model, room = backbone(pixels), backbone._fused, 3
 
     def small_memory(batch):
         if len(batch) > room:
             raise torch.OutOfMemoryError
         return model(batch)
 
-    backbone._model = small_memory
+    backbone._fused = small_memory
     assert torch.allclose(backbone(pixels), expected, atol=1e-5)
     room = 0
     with pytest.raises(ReelError, match="too little free memory"):
@@ -139,7 +139,7 @@ def test_i3d_matches_the_plain_network(tmp_path, device, precision, cosine):
     file, pixels = make_i3d(tmp_path / "i3d.pt"), noise(2, 16, 32, 64)
     plain.load_state_dict(torch.load(file, weights_only=True))
     with torch.no_grad():
-        agree(run(specs.i3d_spec(file), pixels, device, precision), plain(pixels.movedim(-1, 1) / 127.5 - 1), cosine)
+        agree(run(i3d_spec(file), pixels, device, precision), plain(pixels.movedim(-1, 1) / 127.5 - 1), cosine)
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def cricket(real_data):
 @pytest.mark.parametrize(("device", "precision", "cosine"), I3D_PATHS)
 def test_i3d_feature_with_kinetics_weights(cricket, device, precision, cosine):
     frames, expected = cricket
-    ours = run(specs.i3d_spec(from_environment("REELQA_TEST_I3D")), frames[None, :16], device, precision)
+    ours = run(i3d_spec(from_environment("REELQA_TEST_I3D")), frames[None, :16], device, precision)
     theirs = torch.from_numpy(expected["first16_feature"]).view(1, -1)
     agree(ours, theirs, cosine)
     assert precision != "fp32" or (ours - theirs).abs().max() < 1e-3
@@ -173,30 +173,30 @@ def test_a_file_that_is_not_i3d_is_refused(tmp_path, content):
     torch.save({"other network": {"fc.weight": torch.ones(1)}, "code": {"a": Path()}}.get(content, weights), file)
     if content == "text":
         file.write_text("<html>")
-    with pytest.raises(ReelError, match="does not hold the weights of the i3d backbone"):
-        ModelRunner(specs.i3d_spec(file), file, CPU)
+    with pytest.raises(ReelError, match="cannot load the i3d backbone"):
+        ModelRunner(kind_of(i3d_spec(file)), file, CPU)
 
 
 def test_i3d_weights_are_downloaded_once_and_verified(tmp_path, monkeypatch):
     served = tmp_path / "served.pt"
-    monkeypatch.setattr(specs.platformdirs, "user_cache_path", lambda name: tmp_path / name)
-    monkeypatch.setattr(specs, "I3D_URL", served.as_uri())
+    monkeypatch.setattr(i3d.platformdirs, "user_cache_path", lambda name: tmp_path / name)
+    monkeypatch.setattr(i3d, "URL", served.as_uri())
     with pytest.raises(ReelError, match="(?s)cannot download.*--i3d-weights"):
-        specs.i3d_spec()
+        i3d_spec()
     served.write_bytes(b"test content\n")
     with pytest.raises(ReelError, match="not the pinned file"):
-        specs.i3d_spec()
-    monkeypatch.setattr(specs, "I3D_GIT_BLOB", "d670460b4b4aece5915caf5c68d12f560a9fe3e4")  # by git hash-object
-    spec = specs.i3d_spec()
+        i3d_spec()
+    monkeypatch.setattr(i3d, "GIT_BLOB", "d670460b4b4aece5915caf5c68d12f560a9fe3e4")  # by git hash-object
+    spec = i3d_spec()
     served.unlink()
-    assert specs.i3d_spec() == spec
+    assert i3d_spec() == spec
     assert spec.settings["weights"] == hashlib.sha256(b"test content\n").hexdigest()
 
 
 @pytest.fixture(scope="module", params=["resnet152", "resnet10t"])
 def box_model(request, tmp_path_factory):
     folder, pixels = make_timm(tmp_path_factory.mktemp("timm"), request.param), noise(2, 64, 64)
-    return specs.boxes_spec(str(folder)), pixels, by_timm(f"local-dir:{folder}", pixels)
+    return boxes_spec(str(folder)), pixels, by_timm(f"local-dir:{folder}", pixels)
 
 
 @pytest.mark.parametrize(("device", "precision", "cosine"), PATHS)
@@ -209,5 +209,5 @@ def test_boxes_match_timm(box_model, device, precision, cosine):
 @pytest.mark.parametrize(("device", "precision", "cosine"), PATHS)
 def test_boxes_match_timm_with_imagenet_weights(cricket, device, precision, cosine):
     pixels = cricket[0][::40]
-    ours = run(specs.boxes_spec("resnet50.a1_in1k"), pixels, device, precision)
+    ours = run(boxes_spec("resnet50.a1_in1k"), pixels, device, precision)
     agree(ours, by_timm("resnet50.a1_in1k", pixels), min(cosine, 0.998))

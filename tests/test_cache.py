@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from toy import SPEC, make_toy, store, write_questions
 
 from reelqa.cache import FeatureCache, Rows, upkeep
+from reelqa.cache.garbage import survey
 from reelqa.cache.shard import Shard
 from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
@@ -144,7 +145,7 @@ def test_a_cut_shard_is_set_aside_and_a_damaged_manifest_restored(cache):
     assert len(upkeep.verify(cache).problems) == 2
     [still] = upkeep.verify(cache).problems
     assert "8 videos of toy lack their rows" in still
-    assert [reason for _, reason in upkeep.garbage(cache)] == ["set aside as damaged"]
+    assert [reason for _, reason in survey(cache)[0]] == ["set aside as damaged"]
 
 
 def test_gc_shows_first_and_spares_what_is_needed(cache, tmp_path):
@@ -214,8 +215,8 @@ def test_unknown_format_versions_are_refused_and_left_alone(cache, tmp_path, mon
     with pytest.raises(ReelError, match="format version 7"):
         Shard(newer)
     spec = shard_of(cache).with_name("spec.json")
-    spec.write_text(spec.read_text().replace('"format": 2', '"format": 7'))
+    spec.write_text(spec.read_text().replace('"format": 3', '"format": 7'))
     with pytest.raises(ReelError, match="format version 7"):
         cache.feature_set(SPEC)
     for either in cache, FeatureCache(tmp_path / "newer"):
-        assert "format version 7" in str(upkeep.verify(either)) and not upkeep.garbage(either)
+        assert "format version 7" in str(upkeep.verify(either)) and not survey(either)[0]

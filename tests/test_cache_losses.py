@@ -96,8 +96,8 @@ def test_boxes_outlive_a_people_file_that_was_left_behind_or_edited(cache, pets)
 
 def test_gc_stops_where_an_extraction_has_overtaken_it(cache, monkeypatch):
     shutil.rmtree(cache.path / "datasets/pets")
-    survey = garbage._survey
-    monkeypatch.setattr(garbage, "_survey", lambda cache: (survey(cache), extract("pets", clip_model="small"))[0])
+    survey = garbage.survey
+    monkeypatch.setattr(garbage, "survey", lambda cache: (survey(cache), extract("pets", clip_model="small"))[0])
     upkeep.collect(cache, delete=True)
     assert len(cache.features()) == 20
 

@@ -126,7 +126,7 @@ def test_tables_train_a_shared_row_once_and_resume(toy, roberta, tmp_path):
         (["train", "--resume"], "no unfinished run"),
         (["train", "--config", "absent.toml"], "absent.toml"),
         (["evaluate", "data"], "is not a run"),
-        (["evaluate", "RUN", "--decoding", "beam"], "for gpt2 runs"),
+        (["evaluate", "RUN", "--decoding", "beam"], "for runs that write their answers"),
         (["ask", "RUN", "absent.mp4", "what?"], "absent.mp4: no such file"),
         (["ask", "RUN", "small.toml", "what?"], "small.toml: "),
         (["ask", "RUN", "tumblr_Test0", " "], "the question is empty"),

@@ -19,9 +19,9 @@ from videos import PATCHES, cells, decode_all, draw, number_on, numbered, write_
 
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Box, Person
-from reelqa.extract import sample_frames
+from reelqa.extract import Boxes, Crop, UniformFrames, Windows, sample_frames
 from reelqa.extract.decode import integrity, picture, video
-from reelqa.extract.decode import samplers as sampling
+from reelqa.extract.decode.chunks import CHUNK_IMAGES
 from reelqa.extract.decode.frames import read_video
 from reelqa.extract.decode.nvdec import Nvdec
 from reelqa.extract.decode.picture import Picture
@@ -317,11 +317,11 @@ def test_crops_match_open_clips_transforms(width, height):
         assert np.abs(theirs.permute(1, 2, 0).numpy() * 255 - ours).max() <= 2.01
 
 
-def sample(kind, options, times, images, people=()):
+def sample(sampler, times, images, people=()):
     """The chunks of a video whose frame n is `images[n]`."""
-    sampler = sampling.SAMPLERS[kind](options, SimpleNamespace(times=times, duration=times[-1] + 0.04), people)
-    pictures = ((n, Picture(images[n], *images[n].shape[1::-1])) for n in sorted(sampler.frames))
-    return [chunk for frame in pictures if (chunk := sampler.add(*frame))]
+    collector = sampler.collector("kind", SimpleNamespace(times=times, duration=times[-1] + 0.04), people)
+    pictures = ((n, Picture(images[n], *images[n].shape[1::-1])) for n in sorted(collector.frames))
+    return [chunk for frame in pictures if (chunk := collector.add(*frame))]
 
 
 def pixels_of_rows(chunks) -> np.ndarray:
@@ -332,25 +332,29 @@ def pixels_of_rows(chunks) -> np.ndarray:
 @given(st.integers(1, 200), st.integers(1, 80))
 def test_uniform_frames_and_each_repeat_encoded_once(frames, still):
     images = [np.full((2, 2, 3), n // still, np.uint8) for n in range(frames)]
-    options = {"frames": 16, "size": 2, "interpolation": "bicubic", "fit": "shortest"}
-    [chunk] = sample("clip", options, np.arange(frames) / 25, images)
+    [chunk] = sample(UniformFrames(count=16, crop=Crop(size=2)), np.arange(frames) / 25, images)
     assert chunk.sources.tolist() == evenly(frames)
     assert pixels_of_rows([chunk])[:, 0, 0, 0].tolist() == [n // still for n in evenly(frames)]
     assert len(chunk.items) == len({n // still for n in evenly(frames)})
 
 
 @QUICK
-@given(st.integers(1, 250), st.sampled_from([0.04, 1 / 3, 0.9]), st.integers(1, 40), st.integers(1, 5))
-def test_i3d_windows_stream_in_bounded_chunks(frames, period, stride, still):
+@given(
+    st.integers(1, 250),
+    st.sampled_from([0.04, 1 / 3, 0.9]),
+    st.integers(1, 40),
+    st.integers(1, 5),
+    st.sampled_from([16, 16, 3, 64]),
+)
+def test_windows_stream_in_bounded_chunks(frames, period, stride, still, window):
     times, images = np.arange(frames) * period, [np.full((2, 2, 3), n // still, np.uint8) for n in range(frames)]
-    options = {"rate": 3, "window": 16, "stride": stride, "short_side": 2, "size": 2, "interpolation": "bilinear"}
-    chunks = sample("i3d", options, times, images)
+    chunks = sample(Windows(rate=3, window=window, stride=stride, crop=Crop(size=2)), times, images)
     shown = [int(tick / 3 / period + 1e-6) for tick in range(999) if tick / 3 < times[-1] + 0.039]
-    padded = shown[:1] * 8 + shown + shown[-1:] * 7
-    expected = [[n // still for n in padded[centre : centre + 16]] for centre in range(0, len(shown), stride)]
+    padded = shown[:1] * (window // 2) + shown + shown[-1:] * window
+    expected = [[n // still for n in padded[centre : centre + window]] for centre in range(0, len(shown), stride)]
     assert pixels_of_rows(chunks)[:, :, 0, 0, 0].tolist() == expected
     assert np.concatenate([chunk.sources for chunk in chunks]).tolist() == shown[::stride]
-    assert max(len(chunk.pixels) for chunk in chunks) <= sampling.CHUNK_IMAGES
+    assert max(len(chunk.pixels) for chunk in chunks) <= max(CHUNK_IMAGES, window + stride)
 
 
 def test_boxes_are_cut_from_the_frame_on_screen():
@@ -358,7 +362,7 @@ def test_boxes_are_cut_from_the_frame_on_screen():
     images[1][5:15, 20:] = 200
     boxes = [Box(0, 0, 9, 9), None, Box(20, 5, 99, 15), Box(40, 0, 50, 9), Box(3, 3, 3, 9), Box(-9, -9, 5, 5)]
     people = [Person(time, box=box) for time, box in zip([0.9, 1, 1, 1.5, 2, 7], boxes, strict=True)]
-    [chunk] = sample("boxes", {"size": 4, "interpolation": "bilinear"}, np.arange(3.0), images, people)
+    [chunk] = sample(Boxes(size=4, interpolation="bilinear"), np.arange(3.0), images, people)
     assert chunk.sources.tolist() == [0, 2, 5]
     assert [np.unique(crop).tolist() for crop in chunk.pixels] == [[0], [200], [20]]
     assert (Picture(images[1], 60, 20).cut(Box(40, 5, 60, 15), 4, "bilinear") == 200).all()  # wide pixels

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from tiny_backbones import clip_spec
 from tiny_language import make_roberta
 from toy import FAST, make_toy, store, write_questions
 from transformers import AutoModel
@@ -11,14 +12,14 @@ from reelqa.cache import FeatureCache, FeatureSpec
 from reelqa.common.errors import ReelError
 from reelqa.common.limits import MAX_QUESTION_CHARS
 from reelqa.common.records import Question
-from reelqa.extract.specs import clip_spec
 from reelqa.train import evaluate, train
 from reelqa.train.ablations import PAPERS
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.vocabulary import count_answers
+from reelqa.train.heads import TrainingStart
 from reelqa.train.heads.diffusion.clip_text import ClipText
 from reelqa.train.heads.diffusion.head import DiffusionHead
-from reelqa.train.heads.language.masked import Roberta
+from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.heads.layers import Attention, BatchNorm
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -39,9 +40,10 @@ def fresh(corpus, roberta, recipe, device="cpu", **changes):
     torch.manual_seed(0)
     options = SMALL[recipe] | {"language_model": roberta, "precision": "fp32", "blocks": 2} | changes
     config = DiffusionHead.recipes[recipe].updated(options)
-    head = DiffusionHead.create(config, corpus.usable("train"), corpus.videos, torch.device(device))
-    for weight in head.network.parameters():
-        if not weight.any():
+    config = config.with_rows({"clip": 16})
+    head = DiffusionHead.create(config, TrainingStart(corpus.usable("train"), corpus.videos, torch.device(device)))
+    for name, weight in head.named_parameters():
+        if not (name.startswith("backbone.") or weight.any()):
             torch.nn.init.normal_(weight, std=0.2)
     return head.eval()
 
@@ -80,7 +82,7 @@ def test_stored_lower_layers_give_robertas_own_output(corpus, roberta):
     batch = head.examples(corpus.usable("val"), corpus.videos).batch([0, 1, 2])
     assert "lower" in batch and not batch["mask"].all()
     expected = AutoModel.from_pretrained(roberta)(batch["ids"], batch["mask"]).last_hidden_state
-    torch.testing.assert_close(head._words(batch)[batch["mask"]], expected[batch["mask"]])
+    torch.testing.assert_close(head.words(batch)[batch["mask"]], expected[batch["mask"]])
 
 
 def test_mixed_lengths_run_in_groups_give_robertas_own_output_and_gradients(roberta):
@@ -88,9 +90,9 @@ def test_mixed_lengths_run_in_groups_give_robertas_own_output_and_gradients(robe
     mask = torch.arange(20) < torch.linspace(3, 20, 70).round()[:, None]
     ids = torch.randint(5, 200, mask.shape, generator=torch.Generator().manual_seed(0)).where(mask, 1)
     expected = model(ids, mask).last_hidden_state[mask]
-    ours, lengths = Roberta(model, 0), []
+    ours, lengths = MaskedLanguageModel(model, None), []
     model.encoder.layer[0].register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
-    found = ours.upper(ours.lower(ids, mask), mask)[mask]
+    found = ours(ids, mask)[mask]
     assert lengths == [11, 19, 20]
     torch.testing.assert_close(found, expected)
     gradients = [torch.autograd.grad(output[:, 0].mean(), list(model.parameters())) for output in (found, expected)]

@@ -11,10 +11,11 @@ import click
 import pytest
 from click.testing import CliRunner
 from story import make_story
-from tiny_backbones import make_i3d, make_timm
+from tiny_backbones import make_i3d, make_timm, make_videomae
 from toy import write_questions
 
 from reelqa import cli
+from reelqa.common.datasets import READERS
 from reelqa.infer.drawing import draw_clip
 from reelqa.train.heads import HEADS
 
@@ -37,6 +38,7 @@ def newcomer(tmp_path, monkeypatch, roberta, gpt2, clip_model):
         "FacebookAI/roberta-base": roberta,
         "openai-community/gpt2": gpt2,
         "timm/vit_large_patch14_clip_224.openai": clip_model,
+        "MCG-NJU/videomae-base-finetuned-kinetics": make_videomae(tmp_path / "videomae"),
         "timm/resnet152.tv_in1k": make_timm(tmp_path / "resnet"),
         "FacebookAI/roberta-large": tmp_path,  # no model is there, so these two metrics are reported as unavailable
         "Elron/bleurt-base-512": tmp_path,
@@ -45,6 +47,7 @@ def newcomer(tmp_path, monkeypatch, roberta, gpt2, clip_model):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(folder)
     make_i3d(tmp_path / "user-cache/reelqa-weights/rgb_imagenet.pt")
+    Path("examples").symlink_to(ROOT / "examples")
     make_story(Path("data/dramaqa"), 3, pool=(4, 4))
 
     chance, names = random.Random(0), ["rex.mp4", "tom.gif", "a.gif", "b.gif", "c.gif"]
@@ -92,10 +95,33 @@ def test_every_setting_is_documented():
     assert names <= set(re.findall(r"`(\w+)`", (ROOT / "docs/models.md").read_text()))
 
 
-def test_imports_run_one_way():
-    below = {"common": set(), "cache": {"common"}, "extract": {"common", "cache"}, "train": {"common", "cache"}}
-    for package, allowed in below.items():
-        for file in (ROOT / package).rglob("*.py"):
-            depth = len(file.relative_to(ROOT).parts)
-            imports = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)]
-            assert {node.module.split(".")[0] for node in imports if node.level == depth} <= allowed, file
+@pytest.mark.parametrize(
+    "package, layers",
+    [
+        ("", ["common", "cache", "extract train", "infer"]),
+        ("extract", ["decode networks", "kinds", "pipeline"]),
+        ("train", ["data", "heads", "engine", "runs", "scoring"]),
+    ],
+)
+def test_imports_run_one_way(package, layers):
+    height = {folder: number for number, layer in enumerate(layers) for folder in layer.split()}
+    prefix = ".".join(filter(None, ["reelqa", package]))
+    for folder in height:
+        for file in (ROOT / package / folder).rglob("*.py"):
+            imported = set(re.findall(rf"from {prefix}\.(\w+)", file.read_text())) & height.keys() - {folder}
+            assert all(height[other] < height[folder] for other in imported), file
+
+
+def test_only_a_head_knows_which_head_it_is_and_only_a_reader_which_data_set():
+    owners = {"train/heads": set(HEADS), "common/datasets": set(READERS)}
+    sources = [
+        ROOT / "cli.py",
+        *(f for top in ("common", "cache", "extract", "train", "infer") for f in (ROOT / top).rglob("*.py")),
+    ]
+    for file in sources:
+        comparisons = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Compare)]
+        equalities = [node for node in comparisons if isinstance(node.ops[0], ast.Eq | ast.NotEq)]
+        compared = {part.value for node in equalities for part in ast.walk(node) if isinstance(part, ast.Constant)}
+        for owner, names in owners.items():
+            if not file.is_relative_to(ROOT / owner) and file.name != "migration.py":
+                assert not compared & names, file

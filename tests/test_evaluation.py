@@ -192,7 +192,7 @@ def test_each_decoding_is_kept_and_named(stored):
     assert kept == {"test": "greedy", "test-beam": "beam", "test-nucleus": "nucleus"}
     assert list(cells(compare(["gpt2", "default"]))) == ["gpt2 (greedy)", "default"]
     assert list(cells(compare(["gpt2", "default"], decoding="beam"))) == ["gpt2 (beam)", "default"]
-    with pytest.raises(ReelError, match="for gpt2 runs"):
+    with pytest.raises(ReelError, match="for runs that write their answers"):
         compare(["default"], decoding="beam")
 
 

@@ -21,7 +21,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from text_videos import make_set
-from tiny_backbones import make_clip, make_i3d, make_timm
+from tiny_backbones import boxes_spec, clip_spec, i3d_spec, make_clip, make_i3d, make_timm
 from toy import store
 from videos import decode_all, numbered, write_clips, write_folder, write_gif, write_video
 
@@ -30,11 +30,11 @@ from reelqa.common.errors import ReelError
 from reelqa.common.ranks import Rank
 from reelqa.common.records import Box, Person
 from reelqa.extract import Extractor, Summary, extract
-from reelqa.extract.pipeline import fill_cache as share
+from reelqa.extract.kinds import kind_of
+from reelqa.extract.pipeline import fill_cache
 from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Signal
 from reelqa.extract.pipeline.model_runner import ModelRunner
 from reelqa.extract.pipeline.ranks import this_machine
-from reelqa.extract.specs import boxes_spec, clip_spec, i3d_spec
 
 CLIPS = 12
 EARLIER = []
@@ -230,7 +230,7 @@ def test_all_three_kinds_from_one_pass_and_the_same_from_an_extractor(tmp_path, 
     boxes, cpu = cached["boxes"].rows("shot"), torch.device("cpu")
     assert boxes.sources.tolist() == [1] and np.allclose(boxes.times, [0.4])
     crop = Image.fromarray(frames[1][20:, 10:90]).resize((64, 64), Image.Resampling.BICUBIC)
-    resnet = ModelRunner(boxes_spec(timm_folder), Path(timm_folder, "model.safetensors"), cpu, "fp32")
+    resnet = ModelRunner(kind_of(boxes_spec(timm_folder)), Path(timm_folder, "model.safetensors"), cpu, "fp32")
     assert cosines(boxes.values, resnet(torch.tensor(np.array(crop))[None])) > 0.9995
     motion = cached["i3d"].rows("shot")
     assert motion.sources.tolist() == [0, 4] and np.allclose(motion.times, [0, 4 / 3])
@@ -239,10 +239,15 @@ def test_all_three_kinds_from_one_pass_and_the_same_from_an_extractor(tmp_path, 
         for frame in frames
     ]
     window = torch.tensor(np.array(scaled))[[0] * 5 + [1, 2, 3] + [4] * 8]
-    assert cosines(motion.values[1], ModelRunner(i3d_spec(i3d_file), i3d_file, cpu, "fp32")(window[None])) > 0.9995
+    assert (
+        cosines(motion.values[1], ModelRunner(kind_of(i3d_spec(i3d_file)), i3d_file, cpu, "fp32")(window[None]))
+        > 0.9995
+    )
 
     moved = i3d_file.rename(tmp_path / "moved.pt")
-    extractor = Extractor([features.spec for features in cached.values()], device, {"i3d": str(moved)})
+    extractor = Extractor(
+        [cached["clip"].spec, replace(cached["i3d"].spec, origin=str(moved)), cached["boxes"].spec], device
+    )
     people = [Person(0, "a"), Person(0.4, "b", box=Box(10, 20, 90, 200))]
     for kind, rows in extractor.rows(root / "shot", people).items():
         assert cosines(rows.values, np.array(cached[kind]["shot"])).min() > 0.9995
@@ -257,14 +262,15 @@ def test_all_three_kinds_from_one_pass_and_the_same_from_an_extractor(tmp_path, 
 def test_an_extractor_refuses_features_that_it_cannot_reproduce(tmp_path, clips, clip_model):
     spec, other = clip_spec(clip_model), str(make_clip(tmp_path, seed=1))
     with pytest.raises(ReelError, match="SHA-256 differs"):
-        Extractor([spec], weights={"clip": other}).rows(clips / "0.mp4")
-    with pytest.raises(ReelError, match="another version"):
+        Extractor([replace(spec, origin=other)]).rows(clips / "0.mp4")
+    with pytest.raises(ReelError, match="made by revision 0"):
         Extractor([replace(spec, settings=spec.settings | {"revision": 0})])
     imported = FeatureSpec(kind="clip", dim=32, settings={"imported": {"dataset": "own"}})
     with pytest.raises(ReelError, match="was imported"):
         Extractor([imported])
-    named = replace(imported, origin=clip_model, settings=imported.settings | {"weights": spec.settings["weights"]})
-    assert Extractor([named])._specs == [spec]
+    made_by = {name: spec.settings[name] for name in ("weights", "config")}
+    named = replace(imported, origin=clip_model, settings=imported.settings | made_by)
+    assert [kind.spec for kind in Extractor([named])._kinds] == [spec]
 
 
 @pytest.mark.parametrize(
@@ -303,7 +309,7 @@ def test_a_video_that_costs_an_nvdec_decoder_goes_to_the_cpu(clips, clip_model, 
     (tmp_path / "PyNvVideoCodec.py").write_text("import os; open(os.environ['CRASHED'], 'w'); os._exit(1)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CRASHED", str(tmp_path / "crashed"))
-    job = Job(str(write_video(tmp_path / "a.mp4", numbered(20))), [clip_spec(clip_model)])
+    job = Job(str(write_video(tmp_path / "a.mp4", numbered(20))), [kind_of(clip_spec(clip_model))])
     with closing(DecoderPool(0, 60)) as decoders:
         decoders.start(iter([job]))
         decoders.add_nvdec(0, 1)
@@ -335,7 +341,7 @@ def test_a_full_disk_or_read_only_cache_ends_with_a_message(clips, clip_model, m
     with pytest.raises(ReelError, match="No space left"):
         extract("own", clips, clip_model=clip_model)
     assert len(FeatureCache().features("own")) == 4 and not decoder_processes()
-    monkeypatch.setattr(share.os, "access", lambda path, mode: False)
+    monkeypatch.setattr(fill_cache.os, "access", lambda path, mode: False)
     with pytest.raises(ReelError, match="read-only"):
         extract("own", clips, clip_model=clip_model)
 
@@ -412,7 +418,7 @@ def test_only_the_videos_that_an_earlier_decoder_misread_are_redone(videos, clip
     assert (FeatureCache().features()["decimals"] == 1).all()
     assert extract("own", videos, clip_model=clip_model) == Summary(done=1, cached=CLIPS + 1)
     assert [video for video, values in FeatureCache().features().items() if (values != 1).any()] == ["decimals"]
-    monkeypatch.setattr(share, "decodes_differently", None)  # each video is looked at once
+    monkeypatch.setattr(fill_cache, "decodes_differently", None)  # each video is looked at once
     assert extract("own", videos, clip_model=clip_model) == Summary(cached=CLIPS + 2)
 
 

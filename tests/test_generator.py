@@ -1,4 +1,5 @@
 from dataclasses import replace
+from enum import IntEnum
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ from reelqa.common.errors import ReelError
 from reelqa.common.records import Box, Clip, Person, Question, Subtitle
 from reelqa.train import evaluate, train
 from reelqa.train.data.videos import Videos
+from reelqa.train.heads import TrainingStart
+from reelqa.train.heads.generator.config import GeneratorConfig
 from reelqa.train.heads.generator.decoding import nucleus
-from reelqa.train.heads.generator.head import GeneratorConfig, GeneratorHead
-from reelqa.train.heads.generator.story import Segment, build_context
+from reelqa.train.heads.generator.head import GeneratorHead
+from reelqa.train.heads.generator.story import SEGMENTS, build_context
 
+Segment = IntEnum("Segment", SEGMENTS, start=0)
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 TEXTS = ["who is it ?", "how does Anna feel at the end ?", "what", "what does Hun say first ?", "which colour is shown"]
 
@@ -34,8 +38,15 @@ def scene(shots, frames, lines=1):
         steps = np.arange(frames)
         rows["i3d"][name] = Rows(random.normal(size=(frames, 8)).astype("f2"), steps, np.float32(steps / 3))
         rows["boxes"][name] = Rows(random.normal(size=(frames, 6)).astype("f2"), 2 * steps, np.float32(steps / 3))
-    specs = {kind: FeatureSpec(kind=kind, dim=dim, settings={}) for kind, dim in (("i3d", 8), ("boxes", 6))}
+    specs = {
+        kind: FeatureSpec(kind=kind, dim=dim, settings={}, per_person=kind == "boxes")
+        for kind, dim in (("i3d", 8), ("boxes", 6))
+    }
     return Videos(clips, specs, {kind: by_clip.__getitem__ for kind, by_clip in rows.items()})
+
+
+def story(inputs):
+    return GeneratorConfig(inputs=inputs).story
 
 
 def encode(text):
@@ -49,12 +60,13 @@ def segments(context):
 def make_head(gpt2, videos, questions, device="cpu", **changes):
     torch.manual_seed(0)
     config = GeneratorConfig(language_model=gpt2, inputs="S,M,V,B", answer_tokens=6, precision="fp32").updated(changes)
-    head = GeneratorHead.create(config, questions, videos, torch.device(device)).eval()
+    head = GeneratorHead.create(config, TrainingStart(questions, videos, torch.device(device))).eval()
     with torch.no_grad():  # fresh weights would only ever repeat their input, and never end
-        for weight in head.backbone.h.parameters():
+        for weight in head.backbone.model.transformer.h.parameters():
             weight.mul_(12 if weight.ndim > 1 else 1)
-        head.backbone.wte.weight.mul_(12)
-        head.backbone.ln_f.bias.copy_(head.backbone.wte.weight[0] * 0.4)
+        for weight in head.backbone.model.transformer.wte.weight, *head.embedder.parameters():
+            weight.mul_(12)
+        head.backbone.model.transformer.ln_f.bias.copy_(head.backbone.model.transformer.wte.weight[0] * 0.4)
     return head
 
 
@@ -67,16 +79,16 @@ def questions_about(videos):
 
 
 def test_the_sequence_is_the_papers():
-    context = build_context(scene(1, 2), ["shot0"], "S,M,V,B", 100, encode)
+    context = build_context(scene(1, 2), ["shot0"], story("S,M,V,B"), 100, encode)
     assert segments(context) == "V BBF PER BEH EMO PER EMO " * 2 + "SPK SCR SCR"
     assert not context.shortened
-    assert segments(build_context(scene(1, 2), ["shot0"], "B", 100, encode)) == "BBF BBF"
-    assert segments(build_context(scene(1, 2), ["shot0"], "S", 100, encode)) == "SPK SCR SCR"
+    assert segments(build_context(scene(1, 2), ["shot0"], story("B"), 100, encode)) == "BBF BBF"
+    assert segments(build_context(scene(1, 2), ["shot0"], story("S"), 100, encode)) == "SPK SCR SCR"
 
 
 def test_the_length_rule_merges_then_thins_then_trims():
     def cut(room, lines=1):
-        return build_context(scene(1, 9, lines), ["shot0"], "S,M,V", room, encode)
+        return build_context(scene(1, 9, lines), ["shot0"], story("S,M,V"), room, encode)
 
     assert segments(cut(17)) == "V PER BEH EMO PER EMO" + " V" * 8 + " SPK SCR SCR"
     thinned = cut(11).items
@@ -88,14 +100,14 @@ def test_the_length_rule_merges_then_thins_then_trims():
 def test_a_line_that_spans_shots_counts_once():
     videos = scene(2, 1)
     videos.clips["shot1"] = videos.clips["shot1"]._replace(subtitles=videos.clips["shot0"].subtitles)
-    assert segments(build_context(videos, ["shot0", "shot1"], "S", 99, encode)) == "SPK SCR SCR"
+    assert segments(build_context(videos, ["shot0", "shot1"], story("S"), 99, encode)) == "SPK SCR SCR"
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.integers(1, 4), st.integers(1, 20), st.integers(0, 9), st.integers(0, 200))
 def test_a_context_always_fits_and_keeps_its_order(shots, frames, lines, room):
     videos = scene(shots, frames, lines)
-    context = build_context(videos, list(videos.clips), "S,M,V,B", room, encode)
+    context = build_context(videos, list(videos.clips), story("S,M,V,B"), room, encode)
     assert len(context.items) <= room
     assert context.shortened == (shots * (frames * 7 + lines * 3) > room)
     assert (np.diff(context.items[context.items[:, 0] == Segment.V, 1]) > 0).all()
@@ -107,7 +119,7 @@ def test_sharing_a_row_gives_the_loss_of_plain_gpt2_one_question_at_a_time(gpt2,
     questions = questions_about(videos)
     head = make_head(gpt2, videos, questions, device)
     examples = head.examples(questions, videos)
-    [step] = examples.plan(np.random.default_rng(0))
+    [step] = examples.steps(np.random.default_rng(0))
     assert max(map(len, step)) == 4
     reference, expected = plain_gpt2(head), 0
     for prompt in examples.prompts:
@@ -121,14 +133,14 @@ def test_padding_to_few_shapes_leaves_the_loss_as_it_is(gpt2):
     videos = scene(2, 2)
     head = make_head(gpt2, videos, questions_about(videos))
     examples = head.examples(questions_about(videos), videos)
-    [step] = examples.plan(np.random.default_rng(0))
+    [step] = examples.steps(np.random.default_rng(0))
     padded = replace(examples, few_shapes=True).batch(step)
     assert head(padded).item() == pytest.approx(head(examples.batch(step)).item(), rel=1e-5)
 
 
 def plain_gpt2(head):
-    model = GPT2LMHeadModel(head.backbone.config).eval().to(head.device)
-    model.transformer.load_state_dict(head.backbone.state_dict())
+    model = GPT2LMHeadModel(head.backbone.model.config).eval().to(head.device)
+    model.transformer.load_state_dict(head.backbone.model.transformer.state_dict())
     return model
 
 
@@ -141,7 +153,7 @@ def plain_inputs(head, videos, prompt, answer):
             row = torch.tensor(videos.values(kind, prompt.clip_ids)[value], device=head.device)
             vector = head.embedder.project[kind](head.embedder.standardise[kind](row))
         else:
-            vector = head.backbone.wte.weight[value]
+            vector = head.backbone.embed(torch.tensor(value, device=head.device))
         vectors.append(vector + head.embedder.segments.weight[segment])
     return torch.stack(vectors)[None].detach()
 
@@ -186,7 +198,7 @@ def test_a_five_minute_scene_trains_and_generates(gpt2):
     questions = [Question("1", "train", "scene", "who is it ?", "hello " * 100, shots=tuple(videos.clips))]
     head = make_head(gpt2, videos, questions, answer_tokens=32)
     examples = head.examples(questions, videos)
-    batch = examples.batch(examples.plan(np.random.default_rng(0))[0])
+    batch = examples.batch(examples.steps(np.random.default_rng(0))[0])
     assert 900 < batch["positions"].max() < 1024
     assert head(batch).isfinite()
     assert head.predict(questions, videos, "beam")[0].shortened

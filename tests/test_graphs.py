@@ -11,10 +11,11 @@ import torch
 from reelqa.cache import FeatureSpec, Rows
 from reelqa.train.data.videos import Videos
 from reelqa.train.engine import graphs
+from reelqa.train.heads import LoopConfig, TrainingStart
 from reelqa.train.heads.diffusion.head import DiffusionHead
 from reelqa.train.heads.generator.batches import Prompt, StoryBatches
 from reelqa.train.heads.generator.head import GeneratorHead, _answering_positions, _training_positions
-from reelqa.train.heads.generator.story import Context, Segment
+from reelqa.train.heads.generator.story import Context
 
 GPU = torch.device("cuda", 0)
 
@@ -85,20 +86,24 @@ def test_equally_common_shapes_do_not_displace_each_other(cuda):
 
 def test_nine_steps_in_ten_on_stories_of_varied_length_use_a_graph(cuda):
     """As many questions as DramaQA's training split has, for five epochs that repeat one plan, to save time."""
-    random, prompts = np.random.default_rng(0), []
+    random, prompts, story = np.random.default_rng(0), [], GeneratorHead.recipes["default"].story
     for _ in range(4600):
         items = np.zeros((min(int(random.lognormal(5.6, 1)), 960) + 5, 2), np.int32)
-        items[:, 0] = random.choice([Segment.V, Segment.BBF, Segment.SCR], len(items), p=random.dirichlet([4, 6, 25]))
+        items[:, 0] = random.choice(
+            [story.segments[name] for name in ("V", "BBF", "SCR")], len(items), p=random.dirichlet([4, 6, 25])
+        )
         context = Context(items, False)
         for question, answer in random.integers(5, 18, (random.integers(1, 8), 2)).tolist():
             prompts.append(Prompt(("scene",), context, [1] * question, [1] * answer))
     specs = {kind: FeatureSpec(kind=kind, dim=1, settings={}) for kind in ("i3d", "boxes")}
     videos = Videos({}, specs, dict.fromkeys(specs, lambda clip: Rows(np.zeros((1, 1)), None, None)))
     sizes = {"batch_size": 32, "batch_tokens": 20_000, "per_row": 4}
-    stories = StoryBatches(prompts=prompts, videos=videos, start=0, accumulate=False, few_shapes=True, **sizes)
+    stories = StoryBatches(
+        prompts=prompts, videos=videos, story=story, start=0, accumulate=False, few_shapes=True, **sizes
+    )
     epoch = [
         {name: torch.empty(tensor.shape, dtype=torch.bool) for name, tensor in stories.batch(step).items()}
-        for step in stories.plan(random)
+        for step in stories.steps(random)
     ]
     ways = cuda.train(epoch * 5)
     assert ways.count("graph") > 0.9 * len(ways)
@@ -129,7 +134,10 @@ def test_a_step_of_several_passes_gets_the_graphs_memory_if_it_needs_it(cuda):
 def test_ranks_plan_their_steps_by_the_least_free_memory(gpt2, monkeypatch):
     monkeypatch.setattr("reelqa.train.heads.generator.head.gather", lambda own: [own, 300])
     config = GeneratorHead.recipes["default"].updated({"language_model": gpt2})
-    assert GeneratorHead.create(config, [], Videos({}, {}, {}), torch.device("cpu")).config.batch_tokens == 300
+    assert (
+        GeneratorHead.create(config, TrainingStart([], Videos({}, {}, {}), torch.device("cpu"))).config.batch_tokens
+        == 300
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,4 +150,7 @@ def test_budgets_follow_the_free_memory(monkeypatch, free, kept, training, answe
     monkeypatch.setattr(torch.cuda, "empty_cache", emptied)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((free + kept * emptied.called) * 2**30, 80 * 2**30))
     assert (_training_positions(GPU), _answering_positions(GPU, 10**6)) == (training, answering)
-    assert DiffusionHead._answering_batch(SimpleNamespace(device=GPU, rows={"clip": 16}), 10**6) == questions
+    assert (
+        DiffusionHead._answering_batch(SimpleNamespace(device=GPU, config=LoopConfig(rows="clip:16")), 10**6)
+        == questions
+    )

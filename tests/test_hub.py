@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import open_clip
@@ -12,20 +13,21 @@ import torch
 import transformers
 from mock_hub import GATED, mock_hub
 from test_model_families import TEXTS, by_open_clip, make_family
-from tiny_backbones import make_timm
+from tiny_backbones import boxes_spec, clip_spec, i3d_spec, make_timm
 from toy import FAST, make_toy
 
 from reelqa.common.errors import ReelError
-from reelqa.extract.specs import boxes_spec, clip_spec, find_weights, i3d_spec
+from reelqa.extract.kinds import kind_of
 from reelqa.infer import Answerer
 from reelqa.train import train
 from reelqa.train.heads.diffusion.clip_text import ClipText
-from reelqa.train.heads.language.loading import load_pretrained
+from reelqa.train.heads.language.causal import CausalLanguageModel
+from reelqa.train.heads.language.masked import MaskedLanguageModel
 
 LOADERS = {
     "clip": clip_spec,
     "boxes": boxes_spec,
-    "language": lambda name: load_pretrained(name, "roberta"),
+    "language": lambda name: MaskedLanguageModel.from_pretrained(name),
 }
 
 
@@ -58,9 +60,9 @@ def test_a_text_tower_fetches_what_it_needs_once(hub, tmp_path, roberta, family,
 
 def test_a_downloaded_language_model_loads_without_a_request(hub, gpt2):
     hub.folders["someone/gpt2"] = Path(gpt2)
-    load_pretrained("someone/gpt2", "gpt2")
+    CausalLanguageModel.from_pretrained("someone/gpt2")
     hub.requests.clear()
-    load_pretrained("someone/gpt2", "gpt2")
+    CausalLanguageModel.from_pretrained("someone/gpt2")
     assert hub.requests == []
 
 
@@ -69,14 +71,14 @@ def test_with_every_model_downloaded_nothing_asks_the_hub(hub, tmp_path, roberta
     hub.folders["timm/test_convnext.tag"] = make_timm(tmp_path / "timm", "test_convnext")
     make_toy(tmp_path / "data", None, spec=clip_spec("hf-hub:someone/clip"), sizes=(12, 4, 4))
     boxes = boxes_spec("test_convnext.tag")
-    load_pretrained("someone/roberta", "roberta")
+    MaskedLanguageModel.from_pretrained("someone/roberta")
     hub.requests.clear()
     hub.down = True
 
     settings = FAST | {"language_model": "someone/roberta", "epochs": 1, "width": 32}
     run = train(out=tmp_path / "run", settings=settings, device="cpu")
     assert Answerer.load(run, "cpu").ask("test0", "what is it", candidates=["cat", "dog"]).answer in ("cat", "dog")
-    assert find_weights(boxes).is_file() and boxes_spec("test_convnext.tag") == boxes
+    assert kind_of(boxes).weights().is_file() and boxes_spec("test_convnext.tag") == boxes
     assert hub.requests == []
 
 
@@ -86,7 +88,7 @@ def test_a_half_downloaded_model_is_completed_from_its_own_commit(hub, tmp_path,
     (folder / "model.safetensors").unlink()
     reference = transformers.AutoModel.from_pretrained(roberta)
     reference.save_pretrained(folder, max_shard_size="40KB")
-    _, whole = load_pretrained("someone/roberta", "roberta")
+    whole = MaskedLanguageModel.from_pretrained("someone/roberta").tokenizer
     [file] = hub.cache.glob(f"*/snapshots/*/{lost}")
     file.resolve().unlink()
     file.unlink()
@@ -94,11 +96,13 @@ def test_a_half_downloaded_model_is_completed_from_its_own_commit(hub, tmp_path,
     hub.down, hub.commit = True, "b" * 40
     hub.requests.clear()
     with pytest.raises(ReelError, match="cannot load the model someone/roberta: .*503"):
-        load_pretrained("someone/roberta", "roberta")
+        MaskedLanguageModel.from_pretrained("someone/roberta")
     assert len(hub.requests) == 1
     hub.down = False
-    model, tokenizer = load_pretrained("someone/roberta", "roberta")
+    language = MaskedLanguageModel.from_pretrained("someone/roberta")
+    model, tokenizer = language.model, language.tokenizer
     assert file.is_file() and tokenizer.get_vocab() == whole.get_vocab()
+    reference.pooler = None
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
@@ -129,8 +133,11 @@ def test_a_tilde_is_the_home_folder(hub, tmp_path, monkeypatch, clip_model, robe
     make_timm(tmp_path / "timm", "test_convnext")
     for name, make_spec in {"clip": clip_spec, "timm": boxes_spec, "i3d.pt": i3d_spec}.items():
         spec = make_spec(f"~/{name}")
-        assert spec.origin == str(tmp_path / name) and find_weights(spec, f"~/{name}") == find_weights(spec)
-    assert load_pretrained("~/roberta", "roberta")[0].config.hidden_size == 32
+        assert (
+            spec.origin == str(tmp_path / name)
+            and kind_of(replace(spec, origin=f"~/{name}")).weights() == kind_of(spec).weights()
+        )
+    assert MaskedLanguageModel.from_pretrained("~/roberta").width == 32
 
 
 def publish_tag(hub, folder, name, config, weights="open_clip_model.safetensors"):
@@ -168,7 +175,7 @@ def test_a_tag_needs_only_the_file_that_open_clip_downloads(hub, tmp_path):
     publish_tag(hub, tmp_path, "ViTamin-S/datacomp1b", None, "pytorch_model.bin")
     spec = clip_spec("ViTamin-S/datacomp1b")
     hub.requests.clear()
-    assert find_weights(spec).name == "pytorch_model.bin" and hub.requests == []
+    assert kind_of(spec).weights().name == "pytorch_model.bin" and hub.requests == []
 
 
 def test_a_model_of_sound_is_refused_before_any_download(hub):
@@ -179,5 +186,6 @@ def test_a_model_of_sound_is_refused_before_any_download(hub):
 
 def test_the_usual_box_models_are_specified_without_torch(tmp_path):
     folders = [str(make_timm(tmp_path / name, name)) for name in ("resnet10t", "test_convnext")]
-    script = f"import sys, reelqa.extract.specs as s; list(map(s.boxes_spec, {folders})); print('torch' in sys.modules)"
+    specs = f"[make_spec('boxes', {{'model': folder}}) for folder in {folders}]"
+    script = f"import sys; from reelqa.extract.kinds import make_spec; {specs}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

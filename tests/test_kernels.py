@@ -31,7 +31,7 @@ def interpreted_kernels(monkeypatch) -> SimpleNamespace:
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *rest: dot(s, widened(a), widened(b), *rest))
     monkeypatch.setattr(triton.JITFunction, "__call__", lambda s, *a, **k: InterpretedFunction(s.fn)(*a, **k))
     monkeypatch.setattr(triton.JITFunction, "run", lambda s, *a, **k: InterpretedFunction(s.fn).run(*a, **k))
-    return SimpleNamespace(**runpy.run_path(ops.__file__.replace("ops.py", "kernels.py")))
+    return SimpleNamespace(**runpy.run_path(ops.__file__.replace("fused_layers.py", "triton_kernels.py")))
 
 
 @pytest.fixture(params=["interpreter", "gpu"])

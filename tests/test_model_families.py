@@ -11,11 +11,9 @@ import sentencepiece
 import torch
 import transformers
 from test_backbones import CPU, agree, by_timm, noise, run
-from tiny_backbones import make_open_clip, make_timm
+from tiny_backbones import boxes_spec, clip_spec, make_open_clip, make_timm
 
 from reelqa.common.errors import ReelError
-from reelqa.extract import Extractor
-from reelqa.extract.specs import boxes_spec, clip_spec
 from reelqa.train.heads.diffusion.clip_text import ClipText
 
 TEXTS = ["a photo of Red circle!", "a", "what " * 40]
@@ -148,8 +146,3 @@ def test_box_features_have_the_pooled_width(tmp_path, architecture):
     spec, expected = boxes_spec(str(folder)), by_timm(f"local-dir:{folder}", pixels)
     assert spec.dim == expected.shape[1]
     agree(run(spec, pixels), expected, 0.999999)
-
-
-def test_weights_for_a_kind_that_is_not_extracted_are_refused(clip_model):
-    with pytest.raises(ReelError, match="given for i3d features"):
-        Extractor([clip_spec(clip_model)], weights={"i3d": "rgb_imagenet.pt"})

@@ -81,8 +81,8 @@ def timeline(path: Path) -> tuple[np.ndarray, float]:
 
 
 def i3d_rows(path: Path) -> int:
-    settings = {"rate": 3, "window": 16, "stride": 1}
-    return read_video(path, lambda opened: len(Windows(settings, opened, ()).rows), DecodeOptions())
+    windows = Windows(rate=3, window=16, stride=1, crop=None)
+    return read_video(path, lambda opened: len(windows.select(opened).frames), DecodeOptions())
 
 
 def numbers(path: Path, count: int) -> list[int | None]:
@@ -180,7 +180,7 @@ def test_a_pause_stays_where_the_sound_goes_on(tmp_path):
 
 def test_timestamps_cannot_ask_for_more_rows_than_memory_holds(tmp_path):
     assert i3d_rows(write_paused(tmp_path / "a.mkv", HOUR)) == 3 * 3600 + 3
-    with pytest.raises(ReelError, match="25.0 hours without a new frame; the limit for i3d is 6"):
+    with pytest.raises(ReelError, match="25.0 hours without a new frame; the limit for i3d and other windows is 6"):
         i3d_rows(write_paused(tmp_path / "b.mkv", 25 * HOUR))
     assert numbers(tmp_path / "b.mkv", 20) == list(range(20))
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_datasets import write
 
-from reelqa.common.datasets import clip_beside, find_clips, read_dataset, read_people, read_questions, read_subtitles
+from reelqa.common.datasets import clip_beside, read_dataset, read_people, read_questions, read_subtitles
 from reelqa.common.datasets.splits import hold_out
 from reelqa.common.errors import ReelError
 from reelqa.common.records import SPLITS, Box, Clip, Person, Question, Subtitle
@@ -226,7 +226,6 @@ def test_without_questions_every_video_is_a_clip(videos):
     dataset = read_dataset("mine", videos)
     assert set(dataset.clips) == {"A", "x/café 1", "x/-a:b", "x/1", "y/1", "two.mp4", "two.gif", "v1.2", "f"}
     assert all((videos / clip.path).exists() for clip in dataset.clips.values())
-    assert dataset.clips == find_clips(videos)
 
 
 def test_how_a_question_may_name_a_video(videos):

@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from tiny_backbones import clip_spec
 from transformers import GPT2LMHeadModel
 
 from reelqa.cache import Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Clip, Question
-from reelqa.extract.specs import clip_spec
 from reelqa.train.data.videos import Videos
+from reelqa.train.heads import TrainingStart
 from reelqa.train.heads.diffusion.clip_text import ClipText
 from reelqa.train.heads.diffusion.head import DiffusionHead
-from reelqa.train.heads.generator.head import GeneratorConfig, GeneratorHead
+from reelqa.train.heads.generator.config import GeneratorConfig
+from reelqa.train.heads.generator.head import GeneratorHead
 
 CPU = torch.device("cpu")
 
@@ -36,16 +38,16 @@ def test_candidates_that_training_never_saw_are_told_apart_by_clip():
     }
     videos = Videos({}, {"clip": spec}, {"clip": rows.__getitem__})
     questions = [Question(name, "train", name, "What is shown?", name) for name in seen + unseen]
-    config = DiffusionHead.recipes["default"]
-    head = downloaded(lambda: DiffusionHead.create(config, questions[: len(seen)], videos, CPU))
-    assert head.tokenizer.decode(head._tokens(questions)[0][0]) == "<s>what is shown?<mask></s>"
+    config = DiffusionHead.recipes["default"].with_rows({"clip": 16})
+    head = downloaded(lambda: DiffusionHead.create(config, TrainingStart(questions[: len(seen)], videos, CPU)))
+    assert head.backbone.tokenizer.decode(head._tokens(questions)[0][0]) == "<s>what is shown?<mask></s>"
     assert [p.answer for p in head.predict(questions[len(seen) :], videos, candidates=["dog", *unseen])] == unseen
 
 
 def test_an_untrained_generator_without_segments_is_gpt2():
     videos, questions = Videos({"v": Clip("v", "v")}, {}, {}), [Question("1", "val", "v", "The sky is blue, and grass")]
     config = GeneratorConfig(inputs="", answer_tokens=5, precision="fp32")
-    head = downloaded(lambda: GeneratorHead.create(config, questions, videos, CPU))
+    head = downloaded(lambda: GeneratorHead.create(config, TrainingStart(questions, videos, CPU)))
     head.embedder.segments.weight.data.zero_()
     ids = head.tokenizer(" The sky is blue, and grass<|endoftext|>", return_tensors="pt").input_ids
     expected = GPT2LMHeadModel.from_pretrained(config.language_model).generate(ids, max_new_tokens=5)[0, ids.shape[1] :]

@@ -12,7 +12,7 @@ from reelqa.cache.keys import feature_key
 from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
 from reelqa.train import QuestionDataset, train
-from reelqa.train.heads.diffusion.head import _per_frame
+from reelqa.train.heads.diffusion.head import _in_parts
 from reelqa.train.prediction import run_corpus
 
 SPLITS = {"train": "abcd", "val": "e", "test": "f"}
@@ -36,7 +36,7 @@ def store_rows(root, counts, kind):
     for video in features:
         (root / f"{video}.mp4").write_text(video)
     cache, dataset = FeatureCache(), read_dataset("own", root)
-    spec = FeatureSpec(kind=kind, dim=8, settings={})
+    spec = FeatureSpec(kind=kind, dim=8, settings={}, per_person=kind == "boxes")
     with cache.recording(dataset) as manifest, cache.feature_set(spec).writer(manifest.flush) as writer:
         for video, values in features.items():
             steps = np.arange(len(values))
@@ -61,7 +61,7 @@ def test_every_row_of_each_kind_is_read(go, tmp_path, recipe):
     questions = corpus.usable("train")
     batch = head.examples(questions, corpus.videos).batch(range(4))
     for kind in "clip", "i3d":
-        for question, read in zip(questions, batch[kind].numpy(), strict=True):
+        for question, read in zip(questions, batch[f"features/{kind}"].numpy(), strict=True):
             assert np.array_equal(
                 np.unique(read, axis=0), np.unique(corpus.videos.values(kind, [question.video]), axis=0)
             )
@@ -72,21 +72,21 @@ def test_every_row_of_each_kind_is_read(go, tmp_path, recipe):
 
 
 def test_attention_on_rows_goes_to_the_frames_that_they_overlap():
-    assert _per_frame(torch.ones(24)) == pytest.approx([1 / 16] * 16)
-    assert _per_frame(torch.eye(32)[31]) == [0] * 15 + [1]
-    assert _per_frame(torch.eye(24)[1]) == [0.5, 0.5] + [0] * 14
+    assert _in_parts(torch.ones(24), 16) == pytest.approx([1 / 16] * 16)
+    assert _in_parts(torch.eye(32)[31], 16) == [0] * 15 + [1]
+    assert _in_parts(torch.eye(24)[1], 16) == [0.5, 0.5] + [0] * 14
 
 
 def test_imported_rows_past_the_limit_are_refused_until_the_user_thins_them(go, tmp_path):
-    import_rows(tmp_path / "data", [257] * 6)
-    with pytest.raises(ReelError, match="257 rows.*--set clip_rows=256"):
+    import_rows(tmp_path / "data", [1025] * 6)
+    with pytest.raises(ReelError, match="1,025 rows.*--set frames=1024"):
         go()
-    assert go({"clip_rows": 256, "width": 16}).settings["clip_rows"] == 256
+    assert go({"frames": 1024, "width": 16}).settings["rows"] == "clip:1024"
 
 
 def test_extracted_rows_of_a_long_video_are_spread_to_the_limit(go, tmp_path, capsys):
     store_rows(tmp_path / "data", [9, 300, 9, 9, 9, 9], "i3d")
-    assert go({"width": 16}).settings["i3d_rows"] == 256
+    assert go({"width": 16}).settings["rows"] == "i3d:256"
     assert "up to 300 rows" in capsys.readouterr().err
 
 

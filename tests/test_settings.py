@@ -13,10 +13,10 @@ from toy import make_toy
 from reelqa import cli
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Dataset
+from reelqa.common.settings import read_settings
 from reelqa.train import Run, ablations, train
 from reelqa.train.engine.loop import learning_rate
 from reelqa.train.engine.step import Stepper
-from reelqa.train.heads.config import read_settings
 from reelqa.train.heads.diffusion.head import DiffusionHead
 
 
@@ -65,13 +65,16 @@ def steps(monkeypatch):
         ("diffusion", {"sampling_steps": 51}, {}, "--set sampling_steps=50 or less"),
         ("diffusion", {"tied_answers": True}, {}, "whose model is known"),
         ("diffusion", {"similarity": True}, {}, "whose model is known"),
-        ("diffusion", {"backbone_rate": 0.5}, {}, "no effect with every layer frozen"),
+        ("diffusion", {"backbone_rate": 0.5, "frozen_layers": 2}, {}, "no effect with every layer frozen"),
         ("diffusion", {"intensity": False, "intensity_scale": 2}, {}, "no effect with intensity=false"),
-        ("diffusion", {"i3d_rows": 32}, {}, "no effect without i3d"),
+        ("diffusion", {"rows": "clip:32"}, {}, "follows from the features, and is clip:16"),
+        ("diffusion", {"frames": 17}, {}, "more than the 16 rows"),
+        ("diffusion", {"frames": 4, "blind": True}, {}, "no effect with --blind"),
+        ("gpt2", {"frames": 4, "blind": True}, {}, "no effect without features"),
         ("diffusion", {"question_encoder": False, "encoder_heads": 2}, {"recipe": "paper"}, "no effect"),
-        ("diffusion", {}, {"features": ["clipp"]}, "unknown --features clipp"),
+        ("diffusion", {}, {"features": ["clipp"]}, "(?s)no clipp features.*It has:.*clip-"),
         ("classifier", {"sampler": "ddpm"}, {}, "no effect without a denoiser"),
-        ("gpt2", {}, {"features": ["i3dd"]}, "unknown --features i3dd"),
+        ("gpt2", {}, {"features": ["i3dd"]}, "no i3dd features"),
         ("gpt2", {"inputs": "C"}, {"features": ["clip", "i3d"]}, "--inputs C reads no i3d"),
         ("gpt2", {"blind": True}, {"features": ["clip"]}, "--blind reads no clip"),
         ("gpt2", {"blind": True, "inputs": "C"}, {}, "give one of the two"),
@@ -93,7 +96,7 @@ def test_a_given_batch_size_is_used_and_the_recipes_own_shrinks(go, steps):
     assert steps == [[32]] * 3
     assert go(settings={"batch_size": 32, "width": 16}, resume=True) == run
     own = go(settings={"width": 16}, out="own").settings
-    assert (own["batch_size"], own["frozen_layers"], own["tied_answers"]) == (4, 2, False)
+    assert (own["batch_size"], own["frozen_layers"], own["tied_answers"]) == (4, 1, False)
     assert go(settings=own, out="again").settings == own
 
 
@@ -116,15 +119,14 @@ def test_the_same_command_resumes_where_it_left_a_choice_to_the_head(go):
 @pytest.mark.parametrize("given, blocks, rate", [({}, 4, 0.5e-4), ({"halving_epochs": 0, "blocks": 3}, 3, 1e-4)])
 def test_the_papers_values_for_a_data_set_yield_to_the_users(tmp_path, given, blocks, rate):
     msvd = Dataset(name="msvd", root=tmp_path, clips={}, questions=[], sources=[])
-    config, _ = DiffusionHead.plan(DiffusionHead.recipes["paper"].updated(given), msvd, ["clip"], [], given)
+    config = DiffusionHead.recipes["paper"].updated(given).for_dataset(msvd, given)
     assert (config.blocks, learning_rate(config, 4.9, 5), learning_rate(config, 5, 5.1)) == (blocks, 1e-4, rate)
 
 
 def test_more_epochs_for_a_finished_run_are_refused_with_a_command_that_works(go, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"batch_size": 48, "width": 16}
-    monkeypatch.setattr("reelqa.train.data.videos.Videos.count", lambda *arguments: 32)
-    options["clip_rows"] = 16  # the recipe's own value, which the command must give all the same
+    options["frames"] = 4
     run = go("classifier", options)
     with pytest.raises(ReelError, match="has finished") as refusal:
         go("classifier", options | {"epochs": 2}, resume=True)
@@ -142,10 +144,12 @@ def test_skip_missing_counts_on_resume(roberta, tmp_path):
 
 def test_a_tables_row_gets_only_the_settings_and_features_that_it_uses():
     paper = DiffusionHead.recipes["paper"]
-    row = ablations._for_row(paper, {"denoiser": False}, {"steps": 5, "epochs": 1})
+    row = ablations._for_row(paper, {"denoiser": False}, {"steps": 5, "epochs": 1}, {})
     assert row["settings"] == {"epochs": 1, "denoiser": False}
     writer = ablations.HEADS["gpt2"].recipes["paper"]
-    assert ablations._for_row(writer, {"inputs": "S,V"}, {}, ["i3d-1", "boxes"])["features"] == ["i3d-1"]
+    assert ablations._for_row(writer, {"inputs": "S,V"}, {}, {"i3d": "i3d-1", "boxes": "boxes"})["features"] == [
+        "i3d-1"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,13 @@ from torch import distributed
 from toy import FAST, make_toy
 
 from reelqa.common.errors import ReelError
-from reelqa.train import Run, loop, train
+from reelqa.train import Run, train
 from reelqa.train.data.training_set import TrainingSet
+from reelqa.train.engine import loop
 from reelqa.train.engine.step import Stepper
+from reelqa.train.engine.weights import CHECKPOINT, load_notes
 from reelqa.train.heads.diffusion.head import DiffusionHead
-from reelqa.train.heads.language.loading import load_pretrained, save_architecture
+from reelqa.train.heads.language.causal import CausalLanguageModel
 
 SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 STORED = Path(__file__).with_name("format-1")
@@ -123,8 +125,10 @@ def test_the_best_epoch_keeps_its_own_statistics_averaged_like_its_weights(paper
         seen.append(stepper.head.state_dict()[name].clone())
 
     monkeypatch.setattr(Stepper, "__call__", watched)
-    marks, fit = iter([10, 30, 20]), loop.fit
-    monkeypatch.setattr("reelqa.train.training.fit", lambda h, e, _, *rest: fit(h, e, lambda: next(marks), *rest))
+    marks = iter([10, 30, 20])
+    monkeypatch.setattr(
+        "reelqa.train.training.TrainingLoop", lambda h, e, _, *rest: loop.TrainingLoop(h, e, lambda: next(marks), *rest)
+    )
     shares = 0.75 ** torch.arange(7, -1, -1)  # two epochs of four steps, and a horizon of one epoch
     stored = weights(train(out=tmp_path / "run", **paper).folder)[name]
     torch.testing.assert_close(stored, shares @ torch.stack(seen[:8]) / shares.sum())
@@ -139,7 +143,7 @@ def as_rank(number, folder, options):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt, match="SIGTERM"):
             on_call(patch, method, call * number, lambda: send(signal.SIGTERM))
             train(out=folder / "two", resume=True, **options)
-        notes = loop.load_notes(folder / "two" / loop.CHECKPOINT)
+        notes = load_notes(folder / "two" / CHECKPOINT)
         assert (len(notes["history"]), notes["step"]) == position
     train(out=folder / "two", resume=True, **options)
 
@@ -163,7 +167,7 @@ def test_ranks_stop_together_and_share_their_batch_statistics(paper, tmp_path):
 
 
 @pytest.mark.parametrize("resume", [False, True])
-@pytest.mark.parametrize("moment", ["fit_statistics", "forward"])
+@pytest.mark.parametrize("moment", ["prepare", "forward"])
 def test_a_second_job_for_one_folder_is_refused(paper, tmp_path, monkeypatch, moment, resume):
     options = paper | {"recipe": "default", "settings": paper["settings"] | {"epochs": 1, "width": 16}}
 
@@ -204,19 +208,19 @@ def test_an_unfinished_run_of_format_1_resumes_with_its_own_architecture(tmp_pat
     monkeypatch.chdir(tmp_path)
     stored, folder = Run.open(STORED / name), Path("run")
     head = stored.load("cpu")
-    getattr(head.backbone, "model", head.backbone).save_pretrained(stored.settings["language_model"])
-    head.tokenizer.save_pretrained(stored.settings["language_model"])
+    head.backbone.model.save_pretrained(stored.settings["language_model"])
+    head.backbone.tokenizer.save_pretrained(stored.settings["language_model"])
     shutil.copytree(stored.folder, folder, ignore=shutil.ignore_patterns("model.safetensors", "test"))
     record = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record | {"history": None, "calibration": None}))
     resumed = train(out=folder, cache=STORED / "cache", resume=True, settings={"epochs": 1}, device="cpu")
     assert resumed.settings == stored.settings | {"epochs": 1}
-    shapes = [{key: value.shape for key, value in weights(run.folder).items()} for run in (resumed, stored)]
+    shapes = [{key: value.shape for key, value in run.load("cpu").state_dict().items()} for run in (resumed, stored)]
     assert shapes[0] == shapes[1]
 
 
 def test_an_unfinished_run_of_format_1_never_goes_on_with_another_network(tmp_path):
     shutil.copytree(STORED / "gpt2", tmp_path / "run")
-    relu = load_pretrained(str(make_gpt2(tmp_path / "relu", activation_function="relu")), "gpt2")
+    relu = CausalLanguageModel.from_pretrained(str(make_gpt2(tmp_path / "relu", activation_function="relu")))
     with pytest.raises(ReelError, match="train a new run"):
-        save_architecture(*relu, tmp_path / "run")
+        relu.save(tmp_path / "run")

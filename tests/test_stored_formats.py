@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from reelqa.cache import FeatureCache, upkeep
+from reelqa.cache import FeatureCache, parts, upkeep
+from reelqa.cache.migration import upgraded_part
 from reelqa.common.errors import ReelError
+from reelqa.common.records import Box, Clip, Person, Question, Subtitle
 from reelqa.train import Run, evaluate
 
 
-@pytest.fixture(params=["format-1", "format-2"])
+@pytest.fixture(params=["format-1", "format-2", "format-3"])
 def stored(request, tmp_path):
     return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
 
@@ -40,3 +42,19 @@ def test_a_run_of_an_unknown_version_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 99}')
     with pytest.raises(ReelError, match="format version 99"):
         Run.open(tmp_path)
+
+
+def test_a_manifest_of_format_1_keeps_its_people_subtitles_and_scenes():
+    person, line = [0.5, "Anna", "", "sad", [1, 2, 3, 4]], [0, 1, "Hun", "hello"]
+    question = ["7", "val", "scene", "who?", "anna", "who", ["she"], ["logic 1"], ["a"]]
+    clips = [["a", "a.mp4", [person, [1, "Hun", "", "", None]], [line]], ["b", "b", [], []]]
+    stored = {"format": 1, "root": "/data", "sources": {}, "clips": clips, "questions": [question]}
+    old = parts._with_records(upgraded_part(stored))
+    people = Person(0.5, "Anna", emotion="sad", box=Box(1, 2, 3, 4)), Person(1, "Hun")
+    assert old["clips"] == [Clip("a", "a.mp4", people, (Subtitle(*line),)), Clip("b", "b")]
+    assert old["questions"] == [Question(*question[:6], ("she",), ("logic 1",), ("a",))]
+    del old["format"]
+    new = json.loads(parts.encode_part(old))
+    assert new["questions"]["answer"] == ["anna"] and parts._with_records(new) == old | {"format": 3}
+    del new["questions"]["levels"]  # as a field that a later release adds
+    assert parts._with_records(new)["questions"][0].levels == ()

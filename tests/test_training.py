@@ -17,8 +17,9 @@ from toy import FAST, make_toy, write_questions
 
 from reelqa.cache import FeatureCache
 from reelqa.common.errors import ReelError
-from reelqa.train import Run, evaluate, loop, train
+from reelqa.train import Run, evaluate, train
 from reelqa.train.data.batching import bucketed
+from reelqa.train.engine import checkpoints, loop
 from reelqa.train.engine.step import Stepper
 from reelqa.train.heads import HEADS
 
@@ -54,7 +55,7 @@ def test_interrupted_again_and_again_it_gives_an_unbroken_runs_weights(small, gp
         small["settings"] = FAST | {"language_model": gpt2, "epochs": 3, "answer_tokens": 3}
     unbroken = train(head, out=tmp_path / "unbroken", **small)
     monkeypatch.setattr(loop, "CHECK_STEPS", 2)
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_SECONDS", 0)
     step, left, interruptions = Stepper.__call__, [0], 0
 
     def failing(*arguments):
@@ -93,6 +94,7 @@ def test_killed_it_resumes_to_the_same_weights(small, tmp_path):
     assert_same(resumed, train(out=tmp_path / "unbroken", **small))
     assert sorted(path.name for path in resumed.folder.iterdir()) == [
         "answers.json",
+        "frozen.safetensors",
         "model.safetensors",
         "run.json",
         "tokenizer",
@@ -146,8 +148,10 @@ def test_the_best_epoch_on_val_is_kept(small, tmp_path, monkeypatch):
     small["settings"]["decay"] = False  # else the rate would depend on the number of epochs
     two = train(out=tmp_path / "two", **small | {"settings": small["settings"] | {"epochs": 2}})
     assert two.history[1]["val"] >= two.history[0]["val"]
-    marks, fit = iter([10, 30, 20]), loop.fit
-    monkeypatch.setattr("reelqa.train.training.fit", lambda h, e, _, *rest: fit(h, e, lambda: next(marks), *rest))
+    marks = iter([10, 30, 20])
+    monkeypatch.setattr(
+        "reelqa.train.training.TrainingLoop", lambda h, e, _, *rest: loop.TrainingLoop(h, e, lambda: next(marks), *rest)
+    )
     assert_same(train(out=tmp_path / "three", **small), two)
 
 

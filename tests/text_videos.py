@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,9 +11,9 @@ import numpy as np
 from click.testing import CliRunner
 from toy import write_questions
 
-from reelqa.cache import FeatureCache, FeatureSpec, Rows
+from reelqa.cache import FeatureCache, Rows
 from reelqa.cli import main
-from reelqa.extract.specs import REVISION
+from reelqa.extract.kinds import KINDS, Model, make_spec
 
 
 def features_of(content):
@@ -23,8 +24,10 @@ def features_of(content):
 def use_text_videos(monkeypatch):
     """`--clip-model` may then be any word."""
 
-    def spec(name, precision="auto"):
-        return FeatureSpec(kind="clip", dim=32, settings={"model": name, "revision": REVISION}, origin=name)
+    def without_weights(*arguments):
+        """So that training looks for no text tower."""
+        spec = make_spec(*arguments)
+        return replace(spec, settings={"model": spec.settings.pop("weights"), **spec.settings})
 
     def decoders(*arguments, **options):
         pool = SimpleNamespace(close=lambda: None)
@@ -34,13 +37,17 @@ def use_text_videos(monkeypatch):
     def encode(jobs, backbones):
         for job in jobs:
             content, steps = Path(job.path).read_bytes(), np.arange(16)
-            rows = {spec.kind: Rows(features_of(content), steps, steps / 3) for spec in job.specs}
+            rows = {kind.spec.kind: Rows(features_of(content), steps, steps / 3) for kind in job.kinds}
             yield job, "not a video" if content.startswith(b"broken") else rows
 
-    monkeypatch.setattr("reelqa.extract.api.clip_spec", spec)
-    monkeypatch.setattr("reelqa.extract.api.boxes_spec", lambda name: FeatureSpec(kind="boxes", dim=32, settings={}))
+    for kind in KINDS["clip"], KINDS["boxes"]:
+        monkeypatch.setattr(kind, "find_model", staticmethod(lambda name: Model(name, Path(name))))
+        monkeypatch.setattr(kind, "describe", staticmethod(lambda model: {"dim": 32}))
+        monkeypatch.setattr(kind, "sampler", lambda self: None)
+        monkeypatch.setattr(kind, "weights", lambda self: None)
+    monkeypatch.setattr("reelqa.extract.kinds.weights_hash", str)
+    monkeypatch.setattr("reelqa.extract.choosing.make_spec", without_weights)
     monkeypatch.setattr("reelqa.extract.pipeline.fill_cache.DecoderPool", decoders)
-    monkeypatch.setattr("reelqa.extract.pipeline.fill_cache.find_weights", lambda spec: None)
     monkeypatch.setattr("reelqa.extract.pipeline.model_runner.ModelRunner", lambda *arguments: None)
     monkeypatch.setattr("reelqa.extract.pipeline.batcher.encode", encode)
 

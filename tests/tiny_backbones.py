@@ -6,6 +6,20 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from reelqa.extract.kinds import make_spec
+
+
+def clip_spec(model, precision="auto"):
+    return make_spec("clip", {"model": model}, precision)
+
+
+def i3d_spec(file="rgb_imagenet.pt"):
+    return make_spec("i3d", {"model": file})
+
+
+def boxes_spec(model):
+    return make_spec("boxes", {"model": model})
+
 
 def make_clip(folder: Path, seed: int = 0, *, quick_gelu: bool = True, **vision) -> Path:
     """Write an open_clip model with 32-d embeddings to `folder`. `vision` changes the image tower's settings."""
@@ -74,6 +88,18 @@ def make_i3d(file: Path, seed: int = 0) -> Path:
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.save(weights, file)
     return file
+
+
+def make_videomae(folder: Path) -> Path:
+    from transformers import VideoMAEConfig, VideoMAEForVideoClassification
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    config = VideoMAEConfig(image_size=32, patch_size=16, num_frames=4, initializer_range=0.1, **sizes)
+    VideoMAEForVideoClassification(config).save_pretrained(folder)
+    pixels = {"size": 32, "crop_size": 32, "image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(pixels))
+    return folder
 
 
 def _save(model: torch.nn.Module, file: Path) -> None:

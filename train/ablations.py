@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
+from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError
 from reelqa.common.files import write_bytes
 from reelqa.common.table import table
 
 from .evaluation import current_scores
 from .heads import HEADS
-from .heads.generator.story import FEATURE_INPUTS
+from .planning import names_by_kind
 from .prediction import run_corpus
-from .runs.record import RECORD, Run
+from .runs.record import Run
 from .runs.resuming import FREE
-from .runs.seeds import INCIDENTAL, settings_without
+from .runs.seeds import settings_without
 from .scoring.bootstrap import Interval
 from .scoring.scores import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
 from .scoring.task import EvalTask
@@ -59,17 +60,15 @@ PAPERS: dict[str, tuple[str, dict[str, Variants]]] = {
 
 
 def _for_row(
-    base: Any, changes: dict[str, Any], settings: Mapping[str, Any], features: Sequence[str] = (), **training: Any
+    base: Any, changes: dict[str, Any], settings: Mapping[str, Any], features: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The options for one row, without the settings and features of the parts that the row leaves out."""
+    """The options for one row, without the settings and features, by kind, of the parts that the row leaves out."""
     left_out = base.updated(changes).unused().keys() - base.unused().keys()
     kept = {name: value for name, value in settings.items() if name not in left_out}
     if "steps" in changes and "sampling_steps" in kept:
         kept["sampling_steps"] = min(base.sampling_steps, changes["steps"])
-    if "inputs" in changes:
-        unread = {kind for letter, kind in FEATURE_INPUTS.items() if letter not in changes["inputs"]}
-        features = [feature for feature in features if feature.partition("-")[0] not in unread]
-    return {"settings": kept | changes, "features": features, **training}
+    read = [name for kind, name in features.items() if base.updated(changes).may_read(kind)]
+    return {"settings": kept | changes, "features": read}
 
 
 def tables(
@@ -79,6 +78,7 @@ def tables(
     *,
     only: Sequence[str] = (),
     settings: Mapping[str, Any] | None = None,
+    features: Sequence[str] = (),
     cache: FeatureCache | Path | str | None = None,
     device: str = "auto",
     **training: Any,
@@ -92,7 +92,8 @@ def tables(
     folder = Path(out or Path("runs", f"{manifest.folder.parent.name}-{paper}-tables"))
     given = settings or {}
     base = HEADS[head].recipes["paper"].updated(given)
-    usual = HEADS[head].plan(base, manifest.dataset(), ["clip"], [], given)[0] if head == "diffusion" else base
+    usual = base.for_dataset(manifest.dataset(), given)
+    named = names_by_kind(features, store, manifest)
     titles = only or list(groups)
     for title in titles:  # before any row is trained in vain
         for changes in groups[title].values():
@@ -101,7 +102,7 @@ def tables(
     for title in titles:
         runs, results = [], {}
         for name, changes in groups[title].items():
-            options = {"recipe": "paper", "resume": True, **_for_row(base, changes, given, **training)}
+            options = {"recipe": "paper", "resume": True, **_for_row(base, changes, given, named), **training}
             run = train(head, manifest.ref, _row_folder(folder, usual, changes), cache=cache, device=device, **options)
             runs.append(run)
             _require_same_questions(runs[0], run)
@@ -121,10 +122,10 @@ def _row_folder(folder: Path, usual: Any, changes: dict[str, Any]) -> Path:
 
 def _require_as_asked(place: Path, config: Any) -> None:
     """A row that an earlier command or version left may have had other settings."""
-    if not (place / RECORD).exists():
+    if not (place / RUN_RECORD).exists():
         return
     run = Run.open(place, finished=False)
-    free = {*INCIDENTAL, *config.unused(), *(FREE if run.history is None else ())}
+    free = {*config.incidental, *config.derived, *config.unused(), *(FREE if run.history is None else ())}
     free |= set(config.adaptive) - {"halving_epochs"}  # which the data set's name alone decides
     stored = settings_without(run, free)
     if differing := [f"{name}={value}" for name, value in stored.items() if value != getattr(config, name)]:

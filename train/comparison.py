@@ -19,7 +19,7 @@ from .runs.seeds import seed_groups
 from .scoring.report import FrameLoader
 from .scoring.scores import UNKNOWN_OVERLAP, remarks
 from .scoring.side_by_side import Result, side_by_side
-from .scoring.task import GREEDY, EvalTask, folder_name, model_digest, read_metrics, read_results
+from .scoring.task import GREEDY, EvalTask, folder_name, read_metrics, read_results
 
 
 def compare(
@@ -35,11 +35,11 @@ def compare(
 ) -> str:
     """A table of accuracies, and of each model's difference from the first. A model is the mean of its seeds.
 
-    Predictions that are missing or out of date are made, as by `evaluate`. `decoding` is for the gpt2 runs.
+    Predictions that are missing or out of date are made, as by `evaluate`. `decoding` is for the runs that have such.
     """
     opened = _distinct([Run.open(run) for run in runs])
-    if decoding and not any(run.head == "gpt2" for run in opened):
-        raise ReelError("--decoding is for gpt2 runs, and none of these is one")
+    if decoding and not any(run.head_class.decodings for run in opened):
+        raise ReelError("--decoding is for runs that write their answers, and none of these does")
     request = Request(opened, split, FeatureCache(cache), dataset, decoding, skip_missing)
     sources = {run.folder: request.task_or_stored(run) for run in opened}
     request.require_same_questions(sources)
@@ -107,10 +107,10 @@ class Request:
         return self._stored(run) or task
 
     def _decoding(self, run: Run) -> str | None:
-        return self.decoding if run.head == "gpt2" else None
+        return run.decoding(self.decoding if run.head_class.decodings else None)
 
     def _stored(self, run: Run) -> Result | None:
-        decoding, model = self._decoding(run), model_digest(run)
+        decoding, model = self._decoding(run), run.model_digest
         lacking_in_format_1 = UNKNOWN_OVERLAP | {"dataset_ref": run.dataset, "model_digest": model}
         splits = [self.split] if self.split else ["test", "val"]
         for name in (name for split in splits for name in (folder_name(split, decoding), split)):

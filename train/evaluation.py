@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
+from reelqa.common.datasets import reader_of
 from reelqa.common.device import pick_device
 from reelqa.common.files import write_bytes, write_json
 from reelqa.common.ranks import current_rank
@@ -15,7 +16,7 @@ from .prediction import answer_all, json_lines, lacking_inputs, row, run_corpus
 from .runs.record import Run
 from .scoring.report import FrameLoader, render_report
 from .scoring.scores import overlap, score, text_summaries
-from .scoring.task import GREEDY, METRICS, PREDICTIONS, EvalTask
+from .scoring.task import METRICS, PREDICTIONS, EvalTask
 
 
 def evaluate(
@@ -48,7 +49,7 @@ def current_scores(
     stored = task.stored_metrics() or {}
     if task.is_answered_by(stored):
         tried = "bertscore" in stored or "bertscore" in stored.get("unavailable", {})
-        if tried or not (model_metrics and "decoding" in stored):
+        if tried or not (model_metrics and "bleu1" in stored):
             return stored
     return score_task(
         task,
@@ -71,12 +72,12 @@ def score_task(
         predictions = answer_all(run, head, corpus, questions, task.decoding)
 
         def write() -> dict[str, Any]:
-            vocabulary = getattr(head, "answers", None)
+            vocabulary = head.vocabulary
             summaries, about = text_summaries(
                 questions,
                 [prediction.answer if prediction else "" for prediction in predictions],
                 generated=vocabulary is None,
-                wups=corpus.dataset.name == "nextqa",
+                wups="wups" in reader_of(corpus.dataset.name).metrics,
                 models=model_metrics,
                 device=str(where),
             )
@@ -88,10 +89,10 @@ def score_task(
             training = TrainingSet.load(run.folder)
             metrics = score(questions, predictions, _guesses(task, training), vocabulary, summaries) | about
             metrics |= overlap(questions, [bool(entry["correct"]) for entry in rows], corpus, training)
-            if lacking := lacking_inputs(run, corpus, questions):
+            if lacking := lacking_inputs(head, corpus.videos, questions):
                 metrics["lacking_inputs"] = lacking
-            if vocabulary is None:
-                metrics["decoding"] = task.decoding or GREEDY
+            if task.decoding:
+                metrics["decoding"] = task.decoding
             folder = task.claim_folder()
             metrics |= task.labels() | {"folder": folder.name}
             write_bytes(folder / PREDICTIONS, json_lines(rows).encode())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
-from reelqa.cache.advice import how_to_get
+from reelqa.cache.advice import extract_command
 from reelqa.common.datasets import read_questions
 from reelqa.common.errors import ReelError
 from reelqa.common.files import write_bytes
@@ -20,8 +20,6 @@ from .data.asked_videos import AskedVideos
 from .data.corpus import Corpus
 from .data.videos import Videos
 from .heads.base import Head, Prediction
-from .heads.generator.head import INPUTS
-from .heads.generator.story import side_inputs
 from .parallel import shared_map
 from .runs.record import Run
 from .scoring.calibration import Calibration
@@ -35,7 +33,7 @@ def run_corpus(run: Run, cache: FeatureCache, dataset: str | None = None) -> Cor
     data = manifest.dataset()
     for spec in run.features:
         if not cache.fitting(manifest, spec.id, data.clips):
-            remedy = how_to_get(cache.path, manifest.name, manifest.root, run.features)
+            remedy = f"Run `{extract_command(cache.path, manifest.name, manifest.root, like=run.folder)}`."
             if spec.imported:
                 remedy = f"They were imported for {spec.settings['imported']['dataset']}, and serve no other set."
             raise ReelError(f"{run.folder} needs {spec}, and {cache.path} has none for {manifest.name}. {remedy}")
@@ -48,6 +46,11 @@ def run_corpus(run: Run, cache: FeatureCache, dataset: str | None = None) -> Cor
     return corpus
 
 
+def without_answers(questions: Sequence[Question]) -> list[Question]:
+    """So that no head can look."""
+    return [question._replace(answer=None, other_answers=()) for question in questions]
+
+
 def calibrated(
     run: Run,
     head: Head,
@@ -57,10 +60,8 @@ def calibrated(
     candidates: Sequence[str] = (),
 ) -> list[Prediction]:
     """Predictions with calibrated confidence. Among given candidates, probabilities are relative to each other."""
-    if decoding and run.head != "gpt2":
-        raise ReelError(f"--decoding is for gpt2 runs, and {run.folder} has a {run.head} head")
-    unlabelled = [question._replace(answer=None, other_answers=()) for question in questions]
-    predictions = head.predict(unlabelled, videos, decoding, candidates)
+    thinned = videos.with_frames(head.config.frames)
+    predictions = head.predict(without_answers(questions), thinned, run.decoding(decoding), candidates)
     if candidates:
         return predictions
     calibration = Calibration(*run.calibration or ())
@@ -78,11 +79,10 @@ def answer_all(
     return [next(made) if corpus.has_features(question) else None for question in questions]
 
 
-def lacking_inputs(run: Run, corpus: Corpus, questions: Sequence[Question]) -> list[str]:
-    """The side inputs that the run was trained with, and that none of these questions' videos has."""
-    ids = {clip for question in questions for clip in question.clip_ids} & corpus.dataset.clips.keys()
-    held = side_inputs([corpus.dataset.clips[clip] for clip in ids])
-    return [INPUTS[letter] for letter in held if letter in run.settings.get("inputs", "") and not held[letter]]
+def lacking_inputs(head: Head, videos: Videos, questions: Sequence[Question]) -> list[str]:
+    """The side inputs that the head was trained with, and that none of these questions' videos has."""
+    held = videos.side_inputs(clip for question in questions for clip in question.clip_ids)
+    return [name for name in head.side_inputs if name not in held]
 
 
 def row(question: Question, prediction: Prediction | None) -> dict[str, Any]:
@@ -135,9 +135,10 @@ def predict(
     if not skip_missing:
         new = any(clip not in corpus.dataset.clips for question in asked for clip in question.clip_ids)
         corpus.require_features(asked, f"For new videos: {videos.how_to_answer()}" if new else "")
-    if lacking := lacking_inputs(run, corpus, asked):
+    head = run.load(device)
+    if lacking := lacking_inputs(head, corpus.videos, asked):
         note(f"{run.folder} was trained with {' and '.join(lacking)}, which these videos lack.")
-    rows = list(map(row, asked, answer_all(run, run.load(device), corpus, asked, decoding)))
+    rows = list(map(row, asked, answer_all(run, head, corpus, asked, decoding)))
     if out and write:
         write_bytes(Path(out), write(rows).encode(errors="replace"))
     return rows

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from reelqa.cache import KINDS, FeatureCache
+from reelqa.cache import FeatureCache
+from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
 from reelqa.common.files import TEMPORARY
@@ -19,13 +20,16 @@ from reelqa.common.signals import Stopped, StopRequest, stopping_like_ctrl_c
 
 from .data.corpus import Corpus
 from .data.training_set import TrainingSet
-from .engine.loop import CHECKPOINT, WEIGHTS, fit
-from .engine.weights import load_tensors
+from .engine.loop import TrainingLoop
+from .engine.weights import CHECKPOINT, WEIGHTS, frozen_weights, load_tensors
 from .heads import HEADS
-from .heads.base import Examples, Head, Prediction
+from .heads.base import Examples, Head, Prediction, TrainingStart
 from .parallel import joined, on_first, shared_map, stop_if_asked
+from .planning import plan_run, refuse_unused, require_questions
+from .prediction import without_answers
 from .runs.folder import claimed, is_vacant, taken
-from .runs.record import RECORD, Run
+from .runs.frozen import store_frozen
+from .runs.record import Run
 from .runs.resuming import latest_unfinished, require_same_task, resumed_config
 from .scoring.calibration import Calibration
 
@@ -46,7 +50,7 @@ def train(
     skip_missing: bool = False,
     tensorboard: bool = False,
 ) -> Run:
-    """Train a head (by default `diffusion`) and return its run. `features` are kinds or feature set ids.
+    """Train a head (by default `diffusion`) and return its run. `features` are kinds, or sets' ids or models.
 
     With `resume`, go on with the run in `out`, or the latest unfinished one under runs/, using its own settings.
     Ctrl-C, SIGTERM and SIGHUP leave a checkpoint, and then raise a KeyboardInterrupt.
@@ -56,7 +60,7 @@ def train(
     with stopping_like_ctrl_c(), joined(where), ExitStack() as held:
         earlier = on_first(lambda: _earlier_run(folder, head, resume))
         if earlier:
-            require_same_task(earlier, head, recipe, dataset, features)
+            require_same_task(earlier, head, recipe, dataset, features, store)
             config = resumed_config(earlier, given, store)
             if earlier.history is not None:
                 return on_first(lambda: _finished_already(earlier, skip_missing))
@@ -66,16 +70,17 @@ def train(
             given = {}  # they are settled
         else:
             head, recipe = head or "diffusion", recipe or "default"
-            config, corpus = _settle(head, recipe, given, store, dataset, features, skip_missing)
+            config, corpus = plan_run(head, recipe, given, store, dataset, features, skip_missing)
         log = _tensorboard() if tensorboard else None
 
         label = f"{corpus.manifest.folder.parent.name}-{head}"
         own_folder = on_first(lambda: _claim(folder, label, earlier, held))
         torch.manual_seed(config.seed)
-        questions = corpus.usable("train")
-        model = HEADS[head].create(config, questions, corpus.videos, where, given)
+        questions, videos = corpus.usable("train"), corpus.videos.with_frames(config.frames)
+        start = TrainingStart(questions, videos, where, given, resumed=earlier.folder if earlier else None)
+        model = HEADS[head].create(config, start)
         if not any(weight.requires_grad for weight in model.backbone.parameters()):
-            _refuse_unused({"backbone_rate": "with every layer frozen"}, config, HEADS[head].recipes[recipe], given)
+            refuse_unused({"backbone_rate": "with every layer frozen"}, config, HEADS[head].recipes[recipe], given)
         run = Run(
             folder=own_folder,
             head=head,
@@ -89,10 +94,10 @@ def train(
         )
         on_first(lambda: _begin(run, model, corpus))
         try:
-            examples = model.examples(questions, corpus.videos)
+            examples = model.examples(questions, videos)
         except Exception:
             if not earlier:  # there is nothing to resume, so the folder is free for the mended command
-                (run.folder / RECORD).unlink(missing_ok=True)
+                (run.folder / RUN_RECORD).unlink(missing_ok=True)
             raise
         with StopRequest() as request:
             return _complete(run, model, examples, corpus, log, request)
@@ -105,7 +110,7 @@ def _earlier_run(folder: Path | None, head: str | None, resume: bool) -> Run | N
     if resume:
         return Run.open(folder or latest_unfinished(head), finished=False)
     if folder:
-        remedy = "continue it with --resume, or " if (folder / RECORD).exists() else ""
+        remedy = "continue it with --resume, or " if (folder / RUN_RECORD).exists() else ""
         raise ReelError(f"{folder} is in use and is never overwritten: {remedy}choose another --out")
     return None
 
@@ -124,53 +129,10 @@ def _claim(out: Path | None, label: str, earlier: Run | None, held: ExitStack) -
     return folder
 
 
-def _settle(
-    head: str,
-    recipe: str,
-    given: Mapping[str, Any],
-    cache: FeatureCache,
-    name: str | None,
-    features: Sequence[str],
-    skip_missing: bool,
-) -> tuple[Any, Corpus]:
-    """Settle a new run's settings and data, and refuse what cannot work, before any model is loaded."""
-    if head not in HEADS or recipe not in HEADS[head].recipes:
-        raise ReelError(f"no head {head!r} with a recipe {recipe!r}: the heads are {', '.join(HEADS)}")
-    head_class, usual = HEADS[head], HEADS[head].recipes[recipe]
-    config = usual.updated(given)
-    named = _by_kind(features)
-    manifest = cache.manifest(name)
-    dataset = manifest.dataset()
-    cached = [kind for kind in KINDS if cache.fitting(manifest, kind, dataset.clips)]
-    config, kinds = head_class.plan(config, dataset, cached, list(named), given)
-    _refuse_unused(config.unused(), config, usual, given)
-    corpus = Corpus(cache, manifest, dataset, [named.get(kind, kind) for kind in kinds])
-    _require_questions(corpus, skip_missing)
-    return head_class.sized(config, corpus.usable("train"), corpus.videos, given), corpus
-
-
-def _by_kind(features: Sequence[str]) -> dict[str, str]:
-    named = {feature.partition("-")[0]: feature for feature in features}
-    if unknown := [feature for kind, feature in named.items() if kind not in KINDS]:
-        raise ReelError(f"unknown --features {unknown[0]}: give {', '.join(KINDS)}, or an id from `reelqa cache ls`")
-    if len(named) < len(features):
-        raise ReelError(f"--features {','.join(features)} names two feature sets of one kind")
-    return named
-
-
-def _refuse_unused(reasons: Mapping[str, str], config: Any, usual: Any, given: Mapping[str, Any]) -> None:
-    """Repeating the recipe's own value asks for nothing, and neither does switching off a part that is not there."""
-    for name in given:
-        value = getattr(config, name)
-        is_off = value is False or (name.endswith("dropout") and value == 0)
-        if name in reasons and value != getattr(usual, name) and not is_off:
-            raise ReelError(f"{name}={value} would have no effect {reasons[name]}: leave it out")
-
-
 def _resumed_corpus(run: Run, cache: FeatureCache, name: str | None, skip_missing: bool) -> Corpus:
     manifest = cache.manifest(name or run.dataset)
     corpus = Corpus(cache, manifest, manifest.dataset(), [spec.id for spec in run.features])
-    _require_questions(corpus, skip_missing)
+    require_questions(corpus, skip_missing)
     began_on = TrainingSet.load(run.folder)
     has_only_moved = began_on is not None and began_on.content_digest == corpus.content_digest()
     if not has_only_moved and run.data_digest != corpus.digest():
@@ -178,59 +140,65 @@ def _resumed_corpus(run: Run, cache: FeatureCache, name: str | None, skip_missin
     return corpus
 
 
-def _require_questions(corpus: Corpus, skip_missing: bool) -> None:
-    dataset = corpus.dataset
-    if not skip_missing:
-        corpus.require_features(dataset.questions)
-    for split in ("train", "val"):
-        if not corpus.usable(split):
-            lack = "with features" if corpus.labelled(split) else f"with answers in {dataset.root}"
-            raise ReelError(f"{dataset.name} has no {split} questions {lack}. See `reelqa data check`.")
-
-
 def _begin(run: Run, model: Head, corpus: Corpus) -> None:
     model.save(run.folder)
     TrainingSet.of(corpus).save(run.folder)
     run.save()  # last, because the record is what makes the folder a run
     sets = ", ".join(map(str, run.features)) or "no features"
+    if frames := run.settings["frames"]:
+        sets += f", thinned to {frames} a video"
     count = len(corpus.usable("train"))
     note(f"Training {run.folder} on {model.device}: {count:,} questions from {corpus.dataset.root}; {sets}")
 
 
-def _complete(run: Run, model: Head, examples: Examples, corpus: Corpus, log: Log | None, request: StopRequest) -> Run:
-    """Fit, go back to the best epoch, and calibrate it on val."""
-    val = corpus.usable("val")
-    best: tuple[float, list[Prediction]] = (-1.0, [])
+class _Validation:
+    """Answers val after each epoch, and keeps the predictions of the best one."""
 
-    def answer(share: Sequence[Question]) -> list[Any]:
-        with suppress(Stopped), request.at_once():
-            return model.predict(share, corpus.videos)
-        return [None] * len(share)  # the other ranks are waiting for something
+    def __init__(self, model: Head, corpus: Corpus, request: StopRequest) -> None:
+        self._model, self._request = model, request
+        self._videos = corpus.videos.with_frames(model.config.frames)
+        self._questions = corpus.usable("val")
+        self._best_predictions: list[Prediction] = []
+        self.best_score = -1.0
 
-    def predict() -> list[Prediction]:
-        predictions = shared_map(answer, val)
-        stop_if_asked(request)
-        return predictions
-
-    def validate() -> float:
-        nonlocal best
-        predictions = predict()
-        score = (
-            100 * sum(model.merit(p.answer, q.answer or "") for p, q in zip(predictions, val, strict=True)) / len(val)
-        )
-        best = max((score, predictions), best, key=lambda pair: pair[0])
+    def __call__(self) -> float:
+        predictions = shared_map(self._answer, without_answers(self._questions))
+        stop_if_asked(self._request)
+        pairs = zip(predictions, self._questions, strict=True)
+        score = 100 * sum(self._model.answer_score(p.answer, q.answer or "") for p, q in pairs) / len(predictions)
+        if score >= self.best_score:
+            self.best_score, self._best_predictions = score, predictions
         return score
 
-    history = fit(model, examples, validate, run.folder, lambda entry: log(run.folder, entry) if log else None, request)
-    score, predictions = best
-    if score < max(entry["val"] for entry in history):  # the best epoch came before a resume
-        model.load_state_dict(load_tensors(run.folder / WEIGHTS))
-        predictions = predict()
-    correct = [is_correct(p.answer, q.answer) for p, q in zip(predictions, val, strict=True)]
-    calibration = Calibration.fit([p.candidates[0].probability for p in predictions], correct)
+    def _answer(self, share: Sequence[Question]) -> list[Any]:
+        with suppress(Stopped), self._request.at_once():
+            return self._model.predict(share, self._videos, next(iter(self._model.decodings), None))
+        return [None] * len(share)  # the other ranks are waiting for something
+
+    def calibration(self) -> Calibration:
+        pairs = list(zip(self._best_predictions, self._questions, strict=True))
+        confidences = [prediction.candidates[0].probability for prediction, _ in pairs]
+        return Calibration.fit(confidences, [is_correct(p.answer, q.answer) for p, q in pairs])
+
+
+def _complete(run: Run, model: Head, examples: Examples, corpus: Corpus, log: Log | None, request: StopRequest) -> Run:
+    """Train, and calibrate the best epoch on val."""
+
+    def log_epoch(entry: dict[str, Any]) -> None:
+        if log:
+            log(run.folder, entry)
+
+    validate = _Validation(model, corpus, request)
+    history = TrainingLoop(model, examples, validate, run.folder, log_epoch, request).run()
+    if validate.best_score < max(entry["val"] for entry in history):  # the best epoch came before a resume
+        model.load_state_dict(load_tensors(run.folder / WEIGHTS), strict=False)
+        validate.best_score = -1.0
+        validate()
 
     def finish() -> Run:
-        finished = run.save(history=history, calibration=list(calibration))
+        unchanged = frozen_weights(model)
+        frozen = store_frozen(unchanged, run.folder, corpus.cache.path) if unchanged else None
+        finished = run.save(history=history, calibration=list(validate.calibration()), frozen=frozen)
         for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
             leftover.unlink(missing_ok=True)
         return finished

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reelqa.common.content import Contents
 from reelqa.common.errors import ReelError, first_few
+from reelqa.common.plugins import Registry
 from reelqa.common.records import Clip, Dataset
 
 from .activitynet import ActivityNet
@@ -20,7 +21,7 @@ from .own import OwnSet
 from .people import read_people
 from .questions import read_questions
 from .reader import EmptyFolder, Reader
-from .side_files import clip_beside, find_clips
+from .side_files import clip_beside
 from .subtitles import read_subtitles
 from .tgif import Tgif
 from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES
@@ -30,11 +31,11 @@ __all__ = [
     "EmptyFolder",
     "History",
     "READERS",
+    "Reader",
     "VIDEO_SUFFIXES",
     "check_dataset",
     "clip_beside",
     "default_features",
-    "find_clips",
     "layout",
     "read_dataset",
     "read_people",
@@ -44,14 +45,12 @@ __all__ = [
     "video_names",
 ]
 
-READERS: dict[str, type[Reader]] = {
-    "tgif": Tgif,
-    "msvd": Msvd,
-    "msrvtt": Msrvtt,
-    "dramaqa": DramaQa,
-    "activitynet": ActivityNet,
-    "nextqa": NextQa,
-}
+READERS: Registry[Reader] = Registry(
+    "reader",
+    "reelqa.readers",
+    Reader,
+    {"tgif": Tgif, "msvd": Msvd, "msrvtt": Msrvtt, "dramaqa": DramaQa, "activitynet": ActivityNet, "nextqa": NextQa},
+)
 
 
 def reader_of(name: str) -> type[Reader]:

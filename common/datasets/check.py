@@ -1,7 +1,7 @@
 """The text of `reelqa data check`."""
 
 from reelqa.common.errors import first_few
-from reelqa.common.records import SPLITS, Dataset, normalise_answer
+from reelqa.common.records import SPLITS, Dataset, answer_key
 from reelqa.common.table import table
 
 from .splits import overlaps
@@ -27,13 +27,13 @@ def check_dataset(dataset: Dataset) -> str:
 
 
 def _splits(dataset: Dataset, missing: set[str]) -> str:
-    seen = {normalise_answer(question.answer) for question in dataset.split("train") if question.answer}
+    seen = {answer_key(question.answer) for question in dataset.split("train") if question.answer}
     header = "split", "questions", "videos", "missing videos", "their questions", "distinct answers", "seen in train"
     rows = []
     for split in SPLITS:
         questions = dataset.split(split)
         videos = {question.video for question in questions}
-        answers = [normalise_answer(question.answer) for question in questions if question.answer]
+        answers = [answer_key(question.answer) for question in questions if question.answer]
         lost = sum(question.video in missing for question in questions)
         counts = len(questions), len(videos), len(videos & missing), lost, len(set(answers))
         covered = f"{sum(answer in seen for answer in answers) / len(answers):.2%}" if answers and seen else "-"

@@ -16,6 +16,7 @@ class Msvd(Reader):
     question_files = ("{split}_qa", "{split}")
     video_suffix = ".avi"
     number_prefix = "vid"
+    paper_settings = {"blocks": 4, "halving_epochs": 5}
 
     @cached_property
     def aliases(self) -> dict[str, str]:

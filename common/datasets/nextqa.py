@@ -31,6 +31,7 @@ class NextQa(Reader):
         "add_reference_answer_test.json  (optional)\nvideos/0101/2909445186.mp4 ..."
     )
     types = TYPES
+    metrics = ("wups",)
 
     def rows(self, path: str, split: str | None) -> Iterable[Row]:
         rows = list(super().rows(path, split))

@@ -30,8 +30,10 @@ class EmptyFolder(ReelError):
 class Reader:
     """One reading of one folder. As it stands it reads a published set whose videos are known by their file's stem."""
 
-    layout: ClassVar[str]  # the folder's contents, as shown in messages
-    features: ClassVar[tuple[str, ...]] = ("clip",)
+    layout: ClassVar[str] = "train.csv, val.csv, test.csv\nvideos/first.mp4 ..."  # the folder, as shown in messages
+    features: ClassVar[tuple[str, ...]] = ("clip",)  # the kinds that `extract` makes by default
+    metrics: ClassVar[tuple[str, ...]] = ()  # beside accuracy: "wups"
+    paper_settings: ClassVar[Mapping[str, int]] = {}  # where the DiffAns paper has values of its own for this set
     # Patterns for a question file's lower-case path without the extension, the official one first. All splits come
     # from one pattern: a repackaging's val may be part of the official train.
     question_files: ClassVar[tuple[str, ...]] = ("{split}",)

@@ -14,11 +14,10 @@ from reelqa.common.records import Clip
 
 from .columns import unread_notes
 from .files import Listing, files_ending
-from .folders import list_folder
 from .people import read_people
 from .subtitles import read_subtitles
 from .tables import TABLE_SUFFIXES
-from .videos import VIDEO_SUFFIXES, list_clips, without_extension
+from .videos import VIDEO_SUFFIXES, without_extension
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")  # the preferred one first
 UNREAD_SUBTITLE_SUFFIXES = (".sub", ".sbv", ".smi", ".ttml", ".dfxp")
@@ -128,16 +127,6 @@ class SideFiles:
                 f"Not used, since subtitles must be SRT, WebVTT, ASS or SSA: {first_few(self._unread_formats)}."
             )
         return notes
-
-
-def find_clips(root: Path) -> dict[str, Clip]:
-    """Every video and frame folder below `root`, with its subtitles and people."""
-    listing = list_folder(root)
-    side_files = SideFiles(root, listing)
-    clips = {id: side_files.add_to(clip) for id, clip in list_clips(listing).items()}
-    for text in listing.notes + side_files.notes() + side_files.stray_notes():
-        note(text)
-    return clips
 
 
 def clip_beside(path: Path, fields: Collection[str] = FIELDS) -> Clip:

@@ -70,7 +70,9 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 class Normalise:
     """uint8 [..., 3] -> (x / 255 - mean) / std."""
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, mean: Sequence[float], std: Sequence[float], device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
         self._scale = 1 / (255 * torch.tensor(std, device=device))
         self._shift = -255 * torch.tensor(mean, device=device) * self._scale
         self._dtype = dtype
@@ -136,9 +138,8 @@ def fold_batch_norm(weights: Mapping[str, Tensor], conv: str, bn: str, eps: floa
     """The weight and bias of one convolution that does the work of `conv` and then `bn`."""
     weight = weights[f"{conv}.weight"]
     gain = weights[f"{bn}.weight"] * (weights[f"{bn}.running_var"] + eps).rsqrt()
-    return weight * gain.view(-1, *[1] * (weight.ndim - 1)), weights[f"{bn}.bias"] - weights[
-        f"{bn}.running_mean"
-    ] * gain
+    bias = weights[f"{bn}.bias"] - weights[f"{bn}.running_mean"] * gain
+    return weight * gain.view(-1, *[1] * (weight.ndim - 1)), bias
 
 
 class Conv:

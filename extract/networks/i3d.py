@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .fused_layers import Conv, fold_batch_norm, max_pool, read_weights
+from .fused_layers import Conv, fold_batch_norm, max_pool
 
 BN_EPS = 1e-3
 # Channels of the input and of b0, b1a, b1b, b2a, b2b and b3b.
@@ -34,10 +32,6 @@ def units() -> Iterator[tuple[str, int, int, int]]:
         shapes = (b0, x, 1), (b1a, x, 1), (b1b, b1a, 3), (b2a, x, 1), (b2b, b2a, 3), (b3b, x, 1)
         for branch, shape in zip(("b0", "b1a", "b1b", "b2a", "b2b", "b3b"), shapes, strict=True):
             yield (f"Mixed_{name}.{branch}", *shape)
-
-
-def load_i3d(settings: Mapping[str, Any], path: Path, device: torch.device, dtype: torch.dtype) -> "I3D":
-    return I3D(read_weights(path, device), dtype)
 
 
 class Inception:

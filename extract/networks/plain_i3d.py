@@ -1,10 +1,12 @@
-"""Inception I3D written the usual way, as modules in fp32: the baseline, and the tests' reference."""
+"""Inception I3D written the usual way, as modules with pytorch-i3d's names: the reference for i3d.py."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reelqa.extract.networks.i3d import BLOCKS, units
+from .i3d import BLOCKS, units
 
 
 def pad_same(x: Tensor, kernel: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
@@ -31,15 +33,15 @@ class PlainI3D(nn.ModuleDict):
     def __init__(self) -> None:
         super().__init__({f"Mixed_{name}": nn.ModuleDict() for name in BLOCKS})
         for name, *shape in units():
-            block, _, branch = name.partition(".")
-            (self[block] if branch else self)[branch or block] = Unit(*shape)
+            block, _, own_name = name.rpartition(".")
+            self.get_submodule(block).add_module(own_name, Unit(*shape))
 
     def forward(self, x: Tensor) -> Tensor:
         """[-1, 1] as [B, 3, T, H, W] -> [B, 1024]."""
         x = pool(self["Conv3d_1a_7x7"](x), (1, 3, 3), (1, 2, 2))
         x = pool(self["Conv3d_2c_3x3"](self["Conv3d_2b_1x1"](x)), (1, 3, 3), (1, 2, 2))
         for name in BLOCKS:
-            b = self[f"Mixed_{name}"]
+            b: Any = self[f"Mixed_{name}"]
             x = torch.cat([b.b0(x), b.b1b(b.b1a(x)), b.b2b(b.b2a(x)), b.b3b(pool(x, (3, 3, 3), (1, 1, 1)))], 1)
             if name in ("3c", "4f"):
                 x = pool(x, (3, 3, 3) if name == "3c" else (2, 2, 2), (2, 2, 2))

@@ -1,49 +1,15 @@
-"""The backbone for people's boxes: uint8 [crops, size, size, 3] -> a timm model's pooled features [crops, dim]."""
+"""ResNet-50, -101 and -152: normalised pixels [crops, 3, size, size] -> pooled features [crops, 2048]."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reelqa.common.errors import ReelError
-
-from .fused_layers import Conv, Normalise, fold_batch_norm, read_weights
+from .fused_layers import Conv, fold_batch_norm
 
 BN_EPS = 1e-5
-RESNET_STAGES = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3), "resnet152": (3, 8, 36, 3)}
-
-
-def load_boxes(
-    settings: Mapping[str, Any], path: Path, device: torch.device, dtype: torch.dtype
-) -> Callable[[Tensor], Tensor]:
-    normalise = Normalise(settings["mean"], settings["std"], device, dtype)
-    weights = read_weights(path, device)
-    if settings["architecture"] in RESNET_STAGES and not settings["arguments"]:
-        resnet = ResNet(weights, RESNET_STAGES[settings["architecture"]], dtype)
-        return lambda pixels: resnet(normalise(pixels).permute(0, 3, 1, 2))
-    import timm
-
-    model: Any = timm.create_model(
-        settings["architecture"],
-        pretrained_cfg_overlay={"input_size": (3, settings["size"], settings["size"])},  # some are built for one size
-        **settings["arguments"] | {"num_classes": 0},
-    )
-    model.load_state_dict({name: weights[name] for name in model.state_dict()})
-    model.to(device, memory_format=torch.channels_last).eval()
-
-    def encode(pixels: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            features = model(normalise(pixels).permute(0, 3, 1, 2))
-        if features.ndim != 2:
-            raise ReelError(
-                f"{settings['architecture']} does not pool an image into one vector: give another --box-model"
-            )
-        return features
-
-    return encode
+STAGES = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3), "resnet152": (3, 8, 36, 3)}
 
 
 class Bottleneck:

@@ -1,4 +1,4 @@
-"""Triton kernels for the steps that PyTorch would run in several passes over memory. ops.py has their plain forms."""
+"""Triton kernels for the steps that PyTorch would run in several passes over memory. fused_layers.py calls them."""
 
 # mypy: ignore-errors
 

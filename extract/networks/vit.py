@@ -1,45 +1,21 @@
-"""CLIP's image tower: uint8 [images, size, size, 3] -> the projected, unnormalised embeddings [images, dim]."""
+"""CLIP's image tower: normalised pixels [images, size, size, 3] -> the projected embeddings [images, dim]."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from reelqa.common.errors import ReelError
+from .fused_layers import NORM_EPS, Linear, attention, norm
 
-from .fused_layers import NORM_EPS, Linear, Normalise, attention, norm, read_weights
-
-OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
-OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
 PLAIN_VIT = {"image_size", "layers", "width", "head_width", "mlp_ratio", "patch_size"}
 QUICK_GELU = 1.702  # x * sigmoid(1.702 x) = silu(1.702 x) / 1.702
 
 
-def load_clip(
-    settings: Mapping[str, Any], path: Path, device: torch.device, dtype: torch.dtype, fp8: bool = False
-) -> Callable[[Tensor], Tensor]:
-    config, preprocess = settings["config"]["model_cfg"], settings["config"].get("preprocess_cfg", {})
-    normalise = Normalise(preprocess.get("mean", OPENAI_MEAN), preprocess.get("std", OPENAI_STD), device, dtype)
-    vision = config["vision_cfg"]
-    if vision.keys() <= PLAIN_VIT and isinstance(vision.get("layers", 12), int):
-        tower = VisionTransformer(read_weights(path, device, "visual."), config, dtype, fp8)
-        # For another image size than that of the weights, open_clip resamples the positions.
-        if len(tower.positions) == (settings["size"] // tower.patch) ** 2 + 1:
-            return lambda pixels: tower(normalise(pixels))
-    if fp8:
-        raise ReelError("--precision fp8 needs a CLIP model whose image tower is a plain ViT, as OpenAI's are")
-    from reelqa.common.clip_towers import image_model  # open_clip takes seconds to import
-
-    model = image_model(config, path).to(device)
-
-    def encode(pixels: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            return model.encode_image(normalise(pixels).permute(0, 3, 1, 2), normalize=False)
-
-    return encode
+def is_plain_vit(architecture: Mapping[str, Any]) -> bool:
+    tower = architecture["vision_cfg"]
+    return tower.keys() <= PLAIN_VIT and isinstance(tower.get("layers", 12), int)  # a ResNet has a list of them
 
 
 class Block(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from reelqa.cache import FeatureSpec, Rows
-from reelqa.extract.decode.samplers import Chunk
+from reelqa.extract.decode.chunks import Chunk
 
 from .decoder_pool import Job, Message, Signal
 from .model_runner import ModelRunner
@@ -40,7 +40,7 @@ class PendingVideo:
             return Rows(values[order].astype(np.float16), sources[order].astype(np.int32), times[order].astype("f4"))
 
     def outcome(self) -> Outcome:
-        rows = {spec.kind: self.rows(spec) for spec in self.job.specs}
+        rows = {kind.spec.kind: self.rows(kind.spec) for kind in self.job.kinds}
         for kind in rows:
             if not np.isfinite(rows[kind].values).all():
                 return f"its {kind} features are not finite in fp16"
@@ -59,10 +59,10 @@ class Piece(NamedTuple):
 class Batcher:
     """The batches of one kind of feature."""
 
-    def __init__(self, backbones: Sequence[ModelRunner]) -> None:
-        self._backbones = cycle(backbones)
-        self._size, self._dim = backbones[0].batch_size, backbones[0].spec.dim
-        self._depth = IN_FLIGHT * len(backbones)
+    def __init__(self, runners: Sequence[ModelRunner]) -> None:
+        self._runners = cycle(runners)
+        self._size, self._dim = runners[0].batch_size, runners[0].spec.dim
+        self._depth = IN_FLIGHT * len(runners)
         self._pieces: list[Piece] = []
         self._count, self._since, self._pad = 0, 0.0, False
         self._running: deque[tuple[list[Piece], torch.Tensor, torch.cuda.Event | None]] = deque()
@@ -85,18 +85,18 @@ class Batcher:
                 self._launch()
 
     def _launch(self) -> None:
-        backbone, pieces = next(self._backbones), self._pieces
-        on_gpu = backbone.device.type == "cuda"
+        runner, pieces = next(self._runners), self._pieces
+        on_gpu = runner.device.type == "cuda"
         starts = np.cumsum([0, *(len(piece.pixels) for piece in pieces)])
         items = np.concatenate([piece.items + start for piece, start in zip(pieces, starts, strict=False)])
         # cuDNN plans anew for each shape, which takes longer than running a batch that is partly repeats.
         self._pad |= on_gpu and len(items) == self._size
         index = torch.from_numpy(np.resize(items, (self._size, *items.shape[1:])) if self._pad else items)
-        with backbone.on_device():
+        with runner.on_device():
             pixels = torch.empty((starts[-1], *pieces[0].pixels.shape[1:]), dtype=torch.uint8, pin_memory=on_gpu)
             np.concatenate([piece.pixels for piece in pieces], out=pixels.numpy())
-            index = (index.pin_memory() if on_gpu else index).to(backbone.device, non_blocking=True)
-            features = backbone(pixels.to(backbone.device, non_blocking=True)[index]).to("cpu", non_blocking=True)
+            index = (index.pin_memory() if on_gpu else index).to(runner.device, non_blocking=True)
+            features = runner(pixels.to(runner.device, non_blocking=True)[index]).to("cpu", non_blocking=True)
             done = torch.cuda.Event(blocking=True) if on_gpu else None  # a spinning wait would cost a decoder's core
             if done:
                 done.record()
@@ -123,10 +123,10 @@ class Batcher:
 
 
 def encode(
-    messages: Iterator[tuple[Job, Message] | None], backbones: Mapping[str, Sequence[ModelRunner]]
+    messages: Iterator[tuple[Job, Message] | None], runners: Mapping[str, Sequence[ModelRunner]]
 ) -> Iterator[tuple[Job, Outcome] | None]:
     """Yield each job's outcome as it is known, and None in between, so that the caller can keep time."""
-    batchers = {kind: Batcher(copies) for kind, copies in backbones.items()}
+    batchers = {kind: Batcher(copies) for kind, copies in runners.items()}
     videos: dict[Job, PendingVideo] = {}
 
     def collect(everything: bool = False) -> Iterator[tuple[Job, Outcome]]:

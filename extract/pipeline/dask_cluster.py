@@ -11,6 +11,7 @@ import joblib
 
 from reelqa.cache import FeatureCache
 from reelqa.common.errors import ReelError
+from reelqa.common.plugins import pickled_with_plugins
 from reelqa.common.progress import progress
 from reelqa.common.ranks import Rank
 from reelqa.common.records import Dataset
@@ -42,7 +43,7 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
         client.subscribe_topic(topic, lambda event: advance(event[1]))
         world = len(client.nthreads())
         # Pickled once here: Dask would otherwise walk through every question of every share.
-        job = pickle.dumps((replace(request, cache=FeatureCache(request.cache.path)), dataset))
+        job = pickled_with_plugins((replace(request, cache=FeatureCache(request.cache.path)), dataset))
         if world == 1:  # given a single slot, joblib would run the share here
             return client.submit(_on_worker, job, Rank(), topic).result()
         shares = (joblib.delayed(_on_worker)(job, Rank(number, world), topic) for number in range(world))

@@ -22,10 +22,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from reelqa.cache import FeatureSpec
 from reelqa.common.errors import ReelError
+from reelqa.common.plugins import pickled_with_plugins
 from reelqa.common.records import Person
-from reelqa.extract.decode.samplers import Chunk
+from reelqa.extract.decode.chunks import Chunk
+from reelqa.extract.kinds import Kind
 
 TIME_LIMIT = 60.0  # seconds that a decoder may go without progress
 START_SECONDS = 600.0  # a cold network file system can be slow to import torch
@@ -57,8 +58,13 @@ Message = Chunk | Signal | str  # a string is the cause of a failure, and ends i
 @dataclass(eq=False)
 class Job:
     path: str
-    specs: Sequence[FeatureSpec]
+    kinds: Sequence[Kind]
     people: Sequence[Person] = ()
+
+    def request(self, threads: int) -> bytes:
+        """What a decoder is told. It never loads a kind, whose libraries may take seconds to import."""
+        samplers = {kind.spec.kind: kind.sampler() for kind in self.kinds}
+        return pickle.dumps((self.path, pickled_with_plugins(samplers), self.people, threads))
 
 
 class Lost(Exception):
@@ -123,8 +129,7 @@ class Decoder:
     def messages(self, job: Job) -> Iterator[Message]:
         try:
             self._pid = self._pid or self._receive(START_SECONDS)
-            settings = {spec.kind: spec.settings for spec in job.specs}
-            pickle.dump((job.path, settings, job.people, self._threads), self._channel)
+            self._channel.write(job.request(self._threads))
             self._channel.flush()
             while (message := self._receive(self._time_limit)) is not Signal.END and not isinstance(message, str):
                 if message is not Signal.ALIVE:

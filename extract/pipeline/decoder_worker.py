@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Person
 from reelqa.extract.decode.frames import VideoSource, read_video
 from reelqa.extract.decode.nvdec import Nvdec
-from reelqa.extract.decode.samplers import SAMPLERS
+from reelqa.extract.decode.samplers import Sampler
 from reelqa.extract.decode.video import DecodeOptions
 
 from .decoder_pool import NO_GPU, Signal
@@ -26,19 +25,20 @@ NICENESS = 3  # whatever feeds the GPU must never wait for a core
 
 def decode(
     path: str,
-    settings: Mapping[str, Mapping[str, Any]],
+    samplers: Mapping[str, Sampler],
     people: Sequence[Person],
     send: Callable[[object], None],
     options: DecodeOptions,
 ) -> None:
-    """Send the chunks of every kind in `settings`, from one pass over the video."""
+    """Send the chunks of every kind in `samplers`, from one pass over the video."""
 
     def sample(video: VideoSource) -> None:
         send(Signal.START)
-        samplers = [SAMPLERS[kind](settings[kind], video, people) for kind in settings]
-        for index, picture in video.pictures(sorted(set().union(*(sampler.frames for sampler in samplers)))):
-            for sampler in samplers:
-                if index in sampler.frames and (chunk := sampler.add(index, picture)):
+        collectors = [sampler.collector(kind, video, people) for kind, sampler in samplers.items()]
+        wanted = sorted(set().union(*(collector.frames for collector in collectors)))
+        for index, picture in video.pictures(wanted):
+            for collector in collectors:
+                if index in collector.frames and (chunk := collector.add(index, picture)):
                     send(chunk)
 
     read_video(Path(path), sample, options)
@@ -63,9 +63,9 @@ def serve(descriptor: int, nvdec: Nvdec | None) -> None:
     with suppress(EOFError, OSError), connection, channel:  # the parent has no more to ask, or is gone
         send(os.getpid())
         while True:
-            path, settings, people, threads = pickle.load(channel)
+            path, samplers, people, threads = pickle.load(channel)
             try:
-                decode(path, settings, people, send, DecodeOptions(tick, threads, nvdec))
+                decode(path, pickle.loads(samplers), people, send, DecodeOptions(tick, threads, nvdec))
                 send(Signal.END)
             except ReelError as error:
                 send(str(error))

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from reelqa.cache import FeatureCache, FeatureSpec, ManifestWriter, feature_key
+from reelqa.cache import FeatureCache, ManifestWriter, Rows, ShardWriter, feature_key
 from reelqa.cache.spec import DECODING
 from reelqa.common.content import HASH_THREADS, stamp
 from reelqa.common.errors import ReelError
@@ -18,7 +18,7 @@ from reelqa.common.ranks import Rank
 from reelqa.common.records import Clip, Dataset
 from reelqa.extract.decode.integrity import check_file
 from reelqa.extract.decode.revisions import decodes_differently
-from reelqa.extract.specs import find_weights
+from reelqa.extract.kinds import Kind
 
 from .decoder_pool import DecoderPool, Job, has_nvdec
 from .ranks import Machine
@@ -35,7 +35,7 @@ class Request:
     """What to extract and how. It is the same for every rank."""
 
     cache: FeatureCache
-    specs: Sequence[FeatureSpec]
+    kinds: Sequence[Kind]
     precision: str
     device: str
     workers: int | None
@@ -66,7 +66,7 @@ def extract_share(
     """Split by id first and subtract the cache second, so that ranks agree however far each has come."""
     with request.cache.recording(dataset) as manifest:
         filler = CacheFiller(request, manifest)
-        filler.summary.filler = str(rank) if rank.world > 1 else ""
+        filler.summary.share = str(rank) if rank.world > 1 else ""
         filler.summary.missing += filter(rank.owns, dataset.missing_videos())
         clips = [clip for clip in islice(dataset.clips.values(), request.limit) if rank.owns(clip.id)]
         waiting = [clip for clip in clips if not filler.is_cached(clip)]
@@ -75,8 +75,8 @@ def extract_share(
             with report("Extracting", len(waiting), "videos") as advance:
                 filler.fill(waiting, machine, advance)
         unfinished = {*filler.summary.failed, *filler.summary.missing}
-        for spec in request.specs:
-            manifest.note_stored(spec, (clip.id for clip in clips if clip.id not in unfinished))
+        for kind in request.kinds:
+            manifest.note_stored(kind.spec, (clip.id for clip in clips if clip.id not in unfinished))
         return filler.summary
 
 
@@ -84,7 +84,7 @@ class CacheFiller:
     def __init__(self, request: Request, manifest: ManifestWriter) -> None:
         self.summary = Summary()
         self._request, self._manifest = request, manifest
-        self._sets = {spec.kind: request.cache.feature_set(spec) for spec in request.specs}
+        self._sets = {kind.spec.kind: request.cache.feature_set(kind.spec) for kind in request.kinds}
         for features in self._sets.values():
             manifest.note_if_dropped(features)
             features.mend()
@@ -148,8 +148,8 @@ class CacheFiller:
                 takers = {kind: self._taken[kind].setdefault(key, clip.id) for kind, key in lacking.items()}
                 self._takers[clip.id] = tuple(takers.values())
                 if keys := {kind: key for kind, key in lacking.items() if takers[kind] == clip.id}:
-                    specs = [self._sets[kind].spec for kind in keys]
-                    yield ClipJob(self._manifest.path(clip), specs, clip.people, id=clip.id, keys=keys, stamp=before)
+                    kinds = [kind for kind in self._request.kinds if kind.spec.kind in keys]
+                    yield ClipJob(self._manifest.path(clip), kinds, clip.people, id=clip.id, keys=keys, stamp=before)
                     continue
             advance(1)
 
@@ -184,30 +184,30 @@ class CacheFiller:
             stack.enter_context(closing(decoders)).start(jobs)
             # Imported only now, so that the decoders start up meanwhile.
             from .batcher import encode
-            from .model_runner import ModelRunner, nvdec_decoders, pick_devices
+            from .model_runner import load_runners, nvdec_decoders, pick_devices
 
             devices = pick_devices(request.device, machine.local_rank, machine.local_ranks)
-            backbones = {}
-            for spec in request.specs:
-                weights = find_weights(spec)
-                backbones[spec.kind] = [ModelRunner(spec, weights, device, request.precision) for device in devices]
+            runners = {kind.spec.kind: load_runners(kind, devices, request.precision) for kind in request.kinds}
             for device in devices:
                 if count >= NVDEC_VIDEOS and has_nvdec():
                     decoders.add_nvdec(device.index, nvdec_decoders(device))
-            for finished in encode(decoders.messages(), backbones):
+            for finished in encode(decoders.messages(), runners):
                 if finished:
                     job, outcome = finished
                     assert isinstance(job, ClipJob)
-                    if isinstance(outcome, str):
-                        self.summary.failed[job.id] = outcome
-                    elif job.has_changed():
-                        self.summary.failed[job.id] = "it changed while being read"
-                    else:
-                        for kind, rows in outcome.items():
-                            writers[kind].add(job.keys[kind], rows)
+                    self._store(job, outcome, writers)
                 advance(bool(finished))
                 for writer in writers.values():
                     writer.publish_if_due()
+
+    def _store(self, job: ClipJob, outcome: dict[str, Rows] | str, writers: dict[str, ShardWriter]) -> None:
+        if isinstance(outcome, str):
+            self.summary.failed[job.id] = outcome
+        elif job.has_changed():
+            self.summary.failed[job.id] = "it changed while being read"
+        else:
+            for kind, rows in outcome.items():
+                writers[kind].add(job.keys[kind], rows)
 
     def _check_writable(self) -> None:
         for features in self._sets.values():

@@ -1,28 +1,17 @@
 """Loading a spec's backbone onto devices, at a precision and batch size that suit them."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from reelqa.cache import FeatureSpec
 from reelqa.common.device import DTYPES, has_bf16, pick_device
 from reelqa.common.errors import ReelError, first_line
-from reelqa.extract.networks.i3d import load_i3d
-from reelqa.extract.networks.resnet import load_boxes
-from reelqa.extract.networks.vit import load_clip
-
-
-class Kind(NamedTuple):
-    load: Callable[..., Callable[[Tensor], Tensor]]
-    gpu_batch: int
-    cpu_batch: int
-
-
-BACKBONES = {"clip": Kind(load_clip, 256, 16), "i3d": Kind(load_i3d, 32, 1), "boxes": Kind(load_boxes, 256, 8)}
+from reelqa.common.progress import note
+from reelqa.extract.kinds import Kind
 
 
 def pick_devices(name: str, local_rank: int = 0, local_ranks: int = 1) -> list[torch.device]:
@@ -50,40 +39,95 @@ def nvdec_decoders(device: torch.device) -> int:
     return min(torch.cuda.get_device_properties(device).total_memory // (12 * 2**30), 6) if device.type == "cuda" else 0
 
 
-class ModelRunner:
-    """One model on one device. It maps uint8 pixels on that device to fp32 features [items, dim]."""
+def load_runners(kind: Kind, devices: Sequence[torch.device], precision: str = "auto") -> "list[ModelRunner]":
+    weights = kind.weights()
+    return [ModelRunner(kind, weights, device, precision) for device in devices]
 
-    def __init__(self, spec: FeatureSpec, weights: Path, device: torch.device, precision: str = "auto") -> None:
-        kind = BACKBONES[spec.kind]
-        self.spec, self.device = spec, device
+
+class ModelRunner:
+    """One kind's network on one device. It maps uint8 pixels on that device to fp32 features [items, dim].
+
+    It runs the fused network where there is one. If that fails, at any time, the reference takes over.
+    """
+
+    def __init__(self, kind: Kind, weights: Path, device: torch.device, precision: str = "auto") -> None:
+        self.spec, self.device = kind.spec, device
         self.batch_size = kind.gpu_batch if device.type == "cuda" else kind.cpu_batch
-        options = {"fp8": True} if precision == "fp8" and spec.kind == "clip" else {}
-        if options and not has_fp8(device):
+        self._kind, self._weights, self._dtype = kind, weights, pick_dtype(precision, device)
+        self._fp8 = kind.settings["precision"] == "fp8"
+        if self._fp8 and not has_fp8(device):
             raise ReelError(f"--precision fp8 needs an Ada, Hopper or newer NVIDIA GPU, and {device} is none")
+        self._fused = None
+        if kind.settings.get("backend") != "reference":
+            try:
+                with self._loading():
+                    self._fused = kind.load_fused(weights, device, self._dtype, self._fp8)
+            except ReelError as error:
+                if self._fp8:
+                    raise
+                self._fall_back(error.__cause__ or error)
+                return
+        if self._fused is None:
+            self._load_reference()
+
+    def on_device(self) -> Any:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
         try:
             with torch.inference_mode(), self.on_device():
-                self._model = kind.load(spec.settings, weights, device, pick_dtype(precision, device), **options)
+                yield
         except torch.OutOfMemoryError as error:
             raise self._too_large() from error
         except ReelError:
             raise
         except Exception as error:  # torch, safetensors and pickle each have their own errors for a wrong file
             cause = f"{type(error).__name__}: {first_line(error)}"
-            raise ReelError(f"{weights} does not hold the weights of the {spec.kind} backbone ({cause})") from error
+            raise ReelError(f"cannot load the {self.spec.kind} backbone from {self._weights} ({cause})") from error
 
-    def on_device(self) -> Any:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+    def _load_reference(self) -> None:
+        if self._fp8:
+            raise ReelError("--precision fp8 needs a CLIP model whose image tower is a plain ViT, as OpenAI's are")
+        with self._loading():
+            self._reference = self._kind.load(self._weights, self.device)
+
+    def _fall_back(self, error: BaseException) -> None:
+        cause = f"the fused {self.spec.kind} network failed on {self.device} ({first_line(error)})"
+        if self._fp8:
+            raise ReelError(f"{cause}, and no other makes fp8 features: leave out --precision fp8") from error
+        self._fused = None
+        self._load_reference()  # where the weights are at fault, this fails too, and says so
+        note(f"Using the slower reference network, since {cause}.")
 
     def __call__(self, pixels: Tensor) -> Tensor:
         while True:
             try:
                 # cuDNN would otherwise run fp32 convolutions with ten bits of precision.
                 with torch.inference_mode(), self.on_device(), torch.backends.cudnn.flags(True, allow_tf32=False):
-                    return torch.cat([self._model(part).float() for part in pixels.split(self.batch_size)])
+                    return torch.cat([self._encode(part).float() for part in pixels.split(self.batch_size)])
             except torch.OutOfMemoryError:
                 if self.batch_size == 1:
                     raise self._too_large() from None
                 self.batch_size //= 2
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        if self._fused:
+            try:
+                return self._fused(pixels)
+            except torch.OutOfMemoryError:
+                raise  # a smaller batch will fit
+            except Exception as error:  # cuDNN, cuBLAS and the compilers each have their own
+                self._fall_back(error)
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            features = self._reference(pixels)
+        if not isinstance(features, Tensor) or features.shape != (len(pixels), self.spec.dim):
+            found = list(features.shape) if isinstance(features, Tensor) else f"a {type(features).__name__}"
+            raise ReelError(
+                f"{self.spec.origin} does not pool each item into one vector of {self.spec.dim}: "
+                f"for {len(pixels)} items it gives {found}"
+            )
+        return features
 
     def _too_large(self) -> ReelError:
         return ReelError(f"{self.device} has too little free memory for {self.spec.origin}; try --device cpu")

@@ -88,7 +88,7 @@ class AskedVideos:
             folder = self._folder if are_below else Path(os.path.commonpath([file.parent for file in files]))
             if self._would_extract(dataset := self._name_for(folder), folder, files):
                 predict = command(cache, "predict", self._run, self._questions, "--dataset", dataset, *self._options)
-                return f"run `{extract_command(cache, dataset, folder, specs)}`, then `{predict}`."
+                return f"run `{extract_command(cache, dataset, folder, like=self._run)}`, then `{predict}`."
         return "put them in a folder of their own with a file of just their questions, and `predict` that file."
 
     def _would_extract(self, name: str, folder: Path, files: list[Path]) -> bool:

@@ -20,7 +20,7 @@ from .videos import Videos
 
 class Corpus:
     def __init__(self, cache: FeatureCache, manifest: Manifest, dataset: Dataset, features: Sequence[str]) -> None:
-        """`features` are kinds or feature set ids."""
+        """`features` are kinds, or feature sets' ids or models."""
         self.cache, self.manifest = cache, manifest
         self.dataset = dataset
         self.features: list[Features] = [cache.select(manifest, name, dataset.clips) for name in features]

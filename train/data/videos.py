@@ -1,13 +1,18 @@
 """What a head may know of the videos: their cached rows, people and subtitles."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from reelqa.cache import Features, FeatureSpec, Rows
 from reelqa.common.records import Clip, Question
+from reelqa.common.spacing import spread, uniform_indices
+
+SUBTITLES, METADATA, BOXES = "subtitles", "visual metadata", "boxes"
+SIDE_INPUTS = {SUBTITLES: "subtitles", METADATA: "people", BOXES: "people"}  # each with the clip's field that holds it
+MOST_SHOWN = 16
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,44 @@ class Videos:
         parts = (self.values(kind, [clips[index]]) for index in spread(len(clips), min(len(clips), videos)))
         return np.concatenate([part[spread(len(part), min(len(part), rows))] for part in parts], dtype=np.float32)
 
+    def lengths(self, kind: str, questions: Sequence[Question]) -> set[int]:
+        """The numbers of rows that the clips behind some questions have."""
+        return {self.count(kind, [clip]) for clip in {clip for question in questions for clip in question.clip_ids}}
 
-@cache
-def spread(total: int, count: int) -> np.ndarray:
-    """`count` indices evenly spaced over `total` items, the first and last included."""
-    return np.linspace(0, total - 1, count).round().astype(int)
+    @property
+    def frame_kinds(self) -> list[str]:
+        """Those whose rows follow the video's frames, and not its people."""
+        return [kind for kind, spec in self.specs.items() if not spec.per_person]
+
+    def with_frames(self, count: int) -> "Videos":
+        """With at most `count` rows of each such kind a clip, spaced as `extract --frames` would. 0 leaves all."""
+        thinned = {kind: partial(_thinned, self.rows[kind], count) for kind in self.frame_kinds if count}
+        return replace(self, rows={**self.rows, **thinned})
+
+    def frames_shown(self, clip_ids: Sequence[str]) -> int:
+        """How many frames stand for a video in an explanation: one for each row of the first kind, up to a limit."""
+        rows = [self.count(kind, clip_ids) for kind in self.frame_kinds[:1]]
+        return min([MOST_SHOWN, *filter(None, rows)])
+
+    def side_inputs(self, clip_ids: Iterable[str]) -> set[str]:
+        """Those of SIDE_INPUTS that any of the clips has."""
+        return side_inputs_of([self.clips[clip] for clip in set(clip_ids) & self.clips.keys()])
+
+
+def side_inputs_of(clips: Collection[Clip]) -> set[str]:
+    people = [person for clip in clips for person in clip.people]
+    held = {
+        SUBTITLES: any(clip.subtitles for clip in clips),
+        METADATA: any(person.name or person.behavior or person.emotion for person in people),
+        BOXES: any(person.box for person in people),
+    }
+    return {name for name in held if held[name]}
+
+
+def _thinned(rows_of: Callable[[str], Rows], count: int, clip: str) -> Rows:
+    rows = rows_of(clip)
+    if len(rows.values) <= count:
+        return rows
+    is_repeat = (rows.sources == rows.sources[-1]) & (rows.times == rows.times[-1])  # as fill up a short video's rows
+    kept = uniform_indices(len(rows.values) - int(is_repeat.sum()) + 1, count)
+    return Rows(rows.values[kept], rows.sources[kept], rows.times[kept])

@@ -2,15 +2,38 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from reelqa.common.records import Question, normalise_answer
+from reelqa.common.records import Question, answer_key, normalise_answer
 
 
 def count_answers(questions: Iterable[Question], limit: int | None = None) -> dict[str, int]:
-    """The commonest answers with their counts. Ties go by spelling, so the order of the questions has no say."""
-    counts = Counter(normalise_answer(question.answer) for question in questions if question.answer is not None)
-    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:limit])
+    """The commonest answers with their counts, each in its commonest spelling.
+
+    Ties go by spelling, so the order of the questions has no say.
+    """
+    spellings = Counter(normalise_answer(question.answer) for question in questions if question.answer is not None)
+    usual: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for spelling, count in _commonest_first(spellings):
+        counts[usual.setdefault(answer_key(spelling), spelling)] += count
+    return dict(_commonest_first(counts)[:limit])
+
+
+def _commonest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+
+
+class AnswerIndex:
+    """The number of each answer in a vocabulary, however it is spelled."""
+
+    def __init__(self, answers: Sequence[str]) -> None:
+        # An answer's own spelling comes first, since a run from before format 3 may have both "dog" and "dog.".
+        numbers = {answer: number for number, answer in enumerate(answers)}
+        self.numbers = {answer_key(answer): number for answer, number in reversed(numbers.items())} | numbers
+
+    def find(self, answer: str) -> int | None:
+        return self.numbers.get(normalise_answer(answer), self.numbers.get(answer_key(answer)))
 
 
 def mentions(question: str, index: Mapping[str, int], count: int = 16) -> list[int]:

@@ -11,8 +11,10 @@ from reelqa.train.heads.base import Batch, Head
 from reelqa.train.heads.layers import BatchNorm
 
 from .graphs import Graphs
+from .weights import frozen_weights, set_weights, stored_buffers
 
 MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+RUNNING_STATISTICS = (".running_mean", ".running_var")
 
 
 class Stepper:
@@ -21,8 +23,8 @@ class Stepper:
         self.head = head
         self.weights = {name: weight for name, weight in head.named_parameters() if weight.requires_grad}
         self.norms = {name: module for name, module in head.named_modules() if isinstance(module, BatchNorm)}
-        statistics = {key: value for name, norm in self.norms.items() for key, value in norm.named_buffers(name)}
-        self.learned: dict[str, Tensor] = {**self.weights, **statistics}  # all that training changes
+        self.buffers = stored_buffers(head)
+        self.learned: dict[str, Tensor] = {**self.weights, **self.buffers}  # all that training can change
         self.loss = torch.zeros((), device=device)  # summed on the device, so that no step waits for it
         gpu = device.type == "cuda"
         backbone = set(head.backbone.parameters())
@@ -38,11 +40,11 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(device.type, enabled=head.compute_dtype == torch.float16)
         self.blend = 1 / max(config.average_epochs * steps_per_epoch, 1)
         # The norms' statistics are averaged too: the latest ones describe the latest weights, not their average.
-        averaged = [name for name, value in self.learned.items() if value.is_floating_point() and self.blend < 1]
-        self.average = {name: torch.zeros_like(self.learned[name]) for name in averaged}
+        averaged = [*self.weights, *(name for name in self.buffers if name.endswith(RUNNING_STATISTICS))]
+        self.average = {name: torch.zeros_like(self.learned[name]) for name in averaged if self.blend < 1}
         parallel = distributed.is_initialized()
         self.model = DistributedDataParallel(head, broadcast_buffers=False) if parallel else head
-        capturing = gpu and config.cuda_graphs and not parallel and not self.scaler.is_enabled()
+        capturing = gpu and config.cuda_graphs and head.can_capture and not parallel and not self.scaler.is_enabled()
         self.graphs = Graphs(self._step, self.optimizer.zero_grad) if capturing else None
 
     def __call__(self, passes: Sequence[Batch], scale: float, rate: float, step_items: int) -> None:
@@ -114,10 +116,12 @@ class Stepper:
         self.loss.copy_(state["loss"])
         if self.scaler.is_enabled() and "scaler/scale" in state:
             self.scaler.load_state_dict({name: state[f"scaler/{name}"].item() for name in self.scaler.state_dict()})
+        stored = {name.removeprefix("weight/"): value for name, value in state.items() if name.startswith("weight/")}
+        # Before format 3, a checkpoint left out the buffers that follow from the data.
+        fixed = frozen_weights(self.head) | self.buffers
+        set_weights(self.head, fixed | stored, "the checkpoint does not fit the head as it is now")
         for name, average in self.average.items():
             average.copy_(state[f"average/{name}"])
-        for name, value in self.learned.items():
-            value.data.copy_(state[f"weight/{name}"])
         for name, weight in self.weights.items():
             if f"step/{name}" in state:
                 self.optimizer.state[weight] = {m: state[f"{m}/{name}"].to(weight.device, copy=True) for m in MOMENTS}

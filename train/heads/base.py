@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,12 +14,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reelqa.cache import FeatureSpec
 from reelqa.common.device import DTYPES, has_bf16
-from reelqa.common.records import Dataset, Question
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Dataset, Question, is_correct
 from reelqa.train.data.videos import Videos
 
 from .config import LoopConfig
 
 Batch = dict[str, Tensor]
+FEATURES = "features/"  # in a batch, before a kind's name
+
+
+def features_of(batch: Batch) -> dict[str, Tensor]:
+    """A batch's rows, by kind."""
+    return {name.removeprefix(FEATURES): rows for name, rows in batch.items() if name.startswith(FEATURES)}
 
 
 class Candidate(NamedTuple):
@@ -38,53 +45,86 @@ class Prediction:
         return self.candidates[0].answer
 
 
-class Examples(Protocol):
+class Trace(NamedTuple):
+    """How one answer came about (the DiffAns paper's Figure 6)."""
+
+    answers: list[str]  # the likeliest at the end
+    probabilities: list[list[float]]  # [step][answer]; step 0 is the random start
+    attention: list[float] | None  # on each of the frames that `Videos.frames_shown` counts
+
+
+@dataclass(frozen=True)
+class TrainingStart:
+    """What a new head is made for."""
+
+    questions: Sequence[Question]
+    videos: Videos
+    device: torch.device
+    given: Collection[str] = ()  # the names of the user's own settings, which are kept or refused
+    resumed: Path | None = None  # the folder that `save` wrote to, if the run has begun before
+
+
+class Examples(ABC):
     """Training questions, encoded once."""
 
-    def plan(self, random: np.random.Generator) -> Sequence[Sequence[Any]]:
-        """One epoch: a list of steps, each a list of items of similar length."""
+    @abstractmethod
+    def steps(self, random: np.random.Generator) -> Sequence[Sequence[Any]]:
+        """One epoch: a list of steps, each a list of items."""
 
+    @abstractmethod
     def batch(self, items: Sequence[Any]) -> Batch:
         """Some of a step's items, as CPU tensors."""
 
     def passes(self, items: Sequence[Any]) -> Sequence[Sequence[Any]]:
         """A step's items in parts that fit in memory, one after another."""
+        return [items]
 
     def weight(self, items: Sequence[Any]) -> int:
         """How many terms the items add to the summed loss."""
+        return len(items)
 
 
 class Head(nn.Module, ABC):
-    recipes: ClassVar[Mapping[str, LoopConfig]]
+    """A head declares what it has. Nothing outside it asks which head it is."""
+
+    recipes: ClassVar[Mapping[str, LoopConfig]]  # by name; "default" is one
+    decodings: ClassVar[tuple[str, ...]] = ()  # the ways in which it can answer, the default first
+    explains: ClassVar[bool] = False  # whether it has `explain`
     config: Any
-    backbone: nn.Module  # the pretrained language model
+    backbone: nn.Module  # the pretrained language model, which trains at `backbone_rate`
+    vocabulary: Sequence[str] | None = None  # the answers that it chooses from; None if it writes its own
+    side_inputs: Sequence[str] = ()  # which of SIDE_INPUTS it reads
+    can_capture = False  # whether `forward` never waits for the GPU, so that it can be replayed as a CUDA graph
 
     @classmethod
-    @abstractmethod
-    def plan(
-        cls, config: Any, dataset: Dataset, cached: Sequence[str], asked: Sequence[str], given: Collection[str] = ()
+    def choose_inputs(
+        cls, config: Any, dataset: Dataset, cached: Sequence[FeatureSpec], asked: Sequence[str], given: Collection[str]
     ) -> tuple[Any, list[str]]:
-        """Settle what depends on the data set. Returns the settings, and the kinds of feature to read.
+        """The settings, and the kinds of feature to read. `asked` are the kinds that the user named.
 
-        `given` names the user's own settings. Here, in `sized` and in `create`, those are kept or refused.
+        As it stands, it reads those, or else one kind that has a row for each frame or window.
         """
+        if of_people := [spec.kind for spec in cached if spec.per_person and spec.kind in asked]:
+            raise ReelError(f"this head reads features of whole frames; {of_people[0]} are for --head gpt2")
+        if asked:
+            return config, sorted(asked)
+        held = sorted({spec.kind for spec in cached if not spec.per_person}) or ["clip"]
+        for usual in ("clip", "i3d"):
+            if usual in held:
+                return config, [usual]
+        if len(held) > 1:
+            raise ReelError(f"{dataset.name} has {' and '.join(held)} features: choose with --features")
+        return config, held
 
     @classmethod
     def sized(cls, config: Any, questions: Sequence[Question], videos: Videos, given: Collection[str] = ()) -> Any:
-        """Settle what depends on the training questions and their features. A resumed run skips this and `plan`."""
-        return config
+        """Settle what depends on the training questions and their features. A resumed run has done both of these."""
+        return config.with_rows({kind: max(videos.lengths(kind, questions)) for kind in videos.frame_kinds})
 
     @classmethod
     @abstractmethod
-    def create(
-        cls,
-        config: Any,
-        questions: Sequence[Question],
-        videos: Videos,
-        device: torch.device,
-        given: Collection[str] = (),
-    ) -> Self:
-        """A new head on its pretrained backbone, sized for the training questions."""
+    def create(cls, config: Any, start: TrainingStart) -> Self:
+        """A new head on its pretrained backbone, on the device."""
 
     @classmethod
     @abstractmethod
@@ -100,7 +140,7 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
-        """The loss, summed over the batch. It never waits for the GPU, so that it can be captured in a graph."""
+        """The loss, summed over the batch."""
 
     @abstractmethod
     def predict(
@@ -108,10 +148,13 @@ class Head(nn.Module, ABC):
     ) -> list[Prediction]:
         """Answer without looking at `Question.answer`. An answer does not depend on the other questions."""
 
+    def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
+        raise NotImplementedError
+
     @staticmethod
-    @abstractmethod
-    def merit(prediction: str, answer: str) -> float:
+    def answer_score(prediction: str, answer: str) -> float:
         """From 0 to 1: what the best epoch is chosen by."""
+        return float(is_correct(prediction, answer))
 
     @property
     def device(self) -> torch.device:

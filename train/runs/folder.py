@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError
 from reelqa.common.files import TEMPORARY
-from reelqa.train.engine.loop import CHECKPOINT, WEIGHTS
-
-from .record import RECORD
+from reelqa.train.engine.weights import CHECKPOINT, WEIGHTS
 
 LOCK = ".training"  # the system releases it when its job ends, however that happens
 
@@ -23,7 +22,7 @@ def is_vacant(folder: Path) -> bool:
     if not folder.is_dir():
         return not folder.exists()
     names = {name for name in os.listdir(folder) if not name.endswith(TEMPORARY)}
-    return not names or (LOCK in names and names.isdisjoint({RECORD, CHECKPOINT, WEIGHTS}))
+    return not names or (LOCK in names and names.isdisjoint({RUN_RECORD, CHECKPOINT, WEIGHTS}))
 
 
 def taken(folder: Path) -> ReelError:
@@ -78,7 +77,7 @@ def _next_free(label: str) -> Path:
 def _release(folder: Path, is_new: bool) -> None:
     """The lock's file stays only beside the traces of a failed beginning, which it marks as such."""
     is_empty = os.listdir(folder) == [LOCK]
-    if is_empty or (folder / RECORD).exists():
+    if is_empty or (folder / RUN_RECORD).exists():
         (folder / LOCK).unlink()
     if is_empty and is_new:
         folder.rmdir()

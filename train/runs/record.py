@@ -2,29 +2,27 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureSpec
+from reelqa.cache.spec import FORMAT, RUN_RECORD, read_run_record
 from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
-from reelqa.common.files import check_format, read_json, write_json
-from reelqa.train.engine.loop import WEIGHTS
-from reelqa.train.engine.weights import load_tensors
-from reelqa.train.heads import HEADS
-from reelqa.train.heads.base import Head
+from reelqa.common.files import json_digest, write_json
+from reelqa.common.plugins import plugin_options
+from reelqa.train.engine.weights import WEIGHTS, load_tensors, set_weights
+from reelqa.train.heads import HEADS, Head
+from reelqa.train.migration import upgraded_record
 
-from .migration import settings_of_format_1
-
-FORMAT = 2
-RECORD = "run.json"
+from .frozen import load_frozen
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     folder: Path
-    head: str
+    head: str  # its name in HEADS
     recipe: str
     settings: dict[str, Any]
     features: list[FeatureSpec]
@@ -32,35 +30,64 @@ class Run:
     questions_digest: str
     data_digest: str
     skip_missing: bool
-    history: list[dict[str, Any]] | None = None  # this and the calibration are set when training has finished
+    # These are set when training has finished:
+    history: list[dict[str, Any]] | None = None
     calibration: list[float] | None = None
+    frozen: str | None = None  # the hash of its file of frozen weights, if it has one
+    scored_digest: str | None = field(default=None, compare=False)  # its `model_digest` in an earlier format
 
     @classmethod
     def open(cls, folder: "Path | str | Run", finished: bool = True) -> "Run":
         if isinstance(folder, Run):
             return folder
-        folder = Path(folder)
-        if not (folder / RECORD).is_file():
-            raise ReelError(f"{folder} is not a run: it has no {RECORD}. `reelqa train` prints its run's folder.")
-        record = read_json(folder / RECORD)
-        check_format(version := record.pop("format", None), FORMAT, folder / RECORD)
-        if version == 1:
-            record["settings"] = settings_of_format_1(record)
-        run = cls(folder=folder, **record | {"features": [FeatureSpec(**spec) for spec in record["features"]]})
+        run = cls(folder=Path(folder), **upgraded_record(read_run_record(Path(folder))))
         if finished and run.history is None:
-            command = f"reelqa train --resume --out {shlex.quote(str(folder))}"
+            command = shlex.join(["reelqa", "train", "--resume", "--out", str(folder), *plugin_options()])
             raise ReelError(f"{folder} has not finished training. Continue with `{command}`.")
         return run
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     def save(self, **changes: Any) -> "Run":
-        run = replace(self, **changes)
-        record = asdict(run)
-        write_json(record.pop("folder") / RECORD, {"format": FORMAT, **record})
+        run = replace(self, **changes, scored_digest=None)
+        record = {name: value for name, value in asdict(run).items() if name not in ("folder", "scored_digest")}
+        write_json(run.folder / RUN_RECORD, {"format": FORMAT, **record})
         return run
+
+    @property
+    def model_digest(self) -> str:
+        """Changes when the run trains further."""
+        return self.scored_digest or json_digest([self.settings, self.history, self.calibration])
 
     @property
     def specs(self) -> dict[str, FeatureSpec]:
         return {spec.kind: spec for spec in self.features}
+
+    @property
+    def head_class(self) -> type[Head]:
+        return HEADS.find(self.head, needed_by=self.folder)
+
+    @property
+    def config(self) -> Any:
+        recipes = self.head_class.recipes
+        if self.recipe not in recipes:
+            raise ReelError(f"{self.folder} has the recipe {self.recipe!r}, which the head {self.head} no longer has")
+        try:
+            return recipes[self.recipe].updated(self.settings)
+        except ReelError as error:
+            raise ReelError(f"{self.folder} does not fit the head {self.head} as it is now: {error}") from error
+
+    def decoding(self, asked: str | None) -> str | None:
+        """The one that was asked for, or the head's default. None for a head that has no choice."""
+        decodings = self.head_class.decodings
+        if asked and not decodings:
+            raise ReelError(
+                f"--decoding is for runs that write their answers, and {self.folder} has a {self.head} head"
+            )
+        if asked and asked not in decodings:
+            raise ReelError(f"unknown decoding {asked!r}: use {', '.join(decodings)}")
+        return asked or next(iter(decodings), None)
 
     def with_weights(self, weights: Mapping[str, str]) -> "Run":
         """The same run, looking for some kinds' backbones under other names or paths."""
@@ -71,8 +98,9 @@ class Run:
 
     def load(self, device: str = "auto", **changes: Any) -> Head:
         """The trained head, with any settings changed. It needs no download of its language model."""
-        kind = HEADS[self.head]
-        weights = load_tensors(self.folder / WEIGHTS)
-        head = kind.restore(kind.recipes[self.recipe].updated(self.settings | changes), self.folder, self.specs)
-        head.load_state_dict(weights)
+        config = self.config.updated(changes)
+        frozen = load_frozen(self.folder, self.frozen) if self.frozen else {}
+        weights = frozen | load_tensors(self.folder / WEIGHTS)
+        head = self.head_class.restore(config, self.folder, self.specs)
+        set_weights(head, weights, f"{self.folder} does not fit the head {self.head} as it is now")
         return head.to(pick_device(device)).eval()

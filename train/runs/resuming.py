@@ -7,17 +7,18 @@ from typing import Any
 
 from reelqa.cache import FeatureCache
 from reelqa.cache.advice import command
+from reelqa.cache.naming import sets_named
+from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError
-from reelqa.train.engine.loop import finished_epochs
-from reelqa.train.heads import HEADS
+from reelqa.train.engine.checkpoints import finished_epochs
 
-from .record import RECORD, Run
+from .record import Run
 
 FREE = ("epochs", "cuda_graphs", "precision")  # until the run has finished
 
 
 def latest_unfinished(head: str | None) -> Path:
-    records = sorted(Path("runs").glob(f"*/{RECORD}"), key=lambda path: path.parent.stat().st_mtime, reverse=True)
+    records = sorted(Path("runs").glob(f"*/{RUN_RECORD}"), key=lambda path: path.parent.stat().st_mtime, reverse=True)
     for record in records:
         run = Run.open(record.parent, finished=False)
         if run.history is None and head in (None, run.head):
@@ -26,12 +27,14 @@ def latest_unfinished(head: str | None) -> Path:
 
 
 def require_same_task(
-    run: Run, head: str | None, recipe: str | None, dataset: str | None, features: Sequence[str]
+    run: Run, head: str | None, recipe: str | None, dataset: str | None, features: Sequence[str], cache: FeatureCache
 ) -> None:
     clashes = [own for own, asked in ((run.head, head), (run.recipe, recipe)) if asked not in (None, own)]
     if dataset and dataset.partition("@")[0] != run.dataset.partition("@")[0]:
         clashes.append(run.dataset)
-    if not set(features) <= {name for spec in run.features for name in (spec.kind, spec.id)}:
+    own_ids, sets = {spec.id for spec in run.features}, cache.feature_sets()
+    meant = ({found.spec.id for found in sets_named(sets, name)} for name in features if name not in run.specs)
+    if any(map(own_ids.isdisjoint, meant)):
         clashes.append(",".join(spec.id for spec in run.features) or "no features")
     if clashes:
         raise ReelError(f"{run.folder} began with {', '.join(clashes)}, and resumes only with the same")
@@ -39,7 +42,7 @@ def require_same_task(
 
 def resumed_config(run: Run, given: Mapping[str, Any], cache: FeatureCache) -> Any:
     """The run's own settings. What the command repeats must agree with them, unless it is free to change."""
-    stored = HEADS[run.head].recipes[run.recipe].updated(run.settings)
+    stored = run.config
     asked = stored.updated(given)
     config = stored.updated({name: value for name, value in given.items() if not asked.is_automatic(name)})
     changed = [name for name in given if getattr(config, name) != getattr(stored, name)]
@@ -60,9 +63,10 @@ def _command(run: Run, config: Any, cache: FeatureCache) -> str:
     words = ["train", "--head", run.head, "--recipe", run.recipe, "--dataset", run.dataset]
     if run.features:
         words += ["--features", ",".join(spec.id for spec in run.features)]
-    usual = HEADS[run.head].recipes[run.recipe]
+    usual = run.head_class.recipes[run.recipe]
     for name, value in asdict(config).items():
-        if (value != getattr(usual, name) or name in config.adaptive) and name not in config.unused():
+        is_needed = value != getattr(usual, name) or name in config.adaptive
+        if is_needed and name not in (*config.unused(), *config.derived):
             words += ["--set", f"{name}={value}"]
     if run.skip_missing:
         words.append("--skip-missing")

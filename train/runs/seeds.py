@@ -6,40 +6,39 @@ from dataclasses import asdict
 from typing import Any
 
 from reelqa.common.files import json_digest
-from reelqa.train.heads import HEADS
 
 from .record import Run
-
-# These suit a machine, or steer one decoding. The model that is trained stays the same.
-INCIDENTAL = frozenset({"cuda_graphs", "precision", "batch_tokens", "beams", "top_p"})
-DECODING_SETTINGS = {"beam": {"beams"}, "nucleus": {"top_p"}}
 
 
 def settings_without(run: Run, ignored: Collection[str]) -> dict[str, Any]:
     """A run's settings, those that it was stored without included."""
-    config = HEADS[run.head].recipes[run.recipe].updated(run.settings)
-    return {name: value for name, value in asdict(config).items() if name not in ignored}
+    return {name: value for name, value in asdict(run.config).items() if name not in ignored}
 
 
 def _identity(run: Run, ignored: Collection[str]) -> str:
     """Equal for two runs that differ at most in the ignored settings."""
     settings = settings_without(run, ignored)
-    if os.path.isdir(folder := os.path.expanduser(settings["language_model"])):
+    if os.path.isdir(folder := os.path.expanduser(settings.get("language_model", ""))):
         settings["language_model"] = os.path.realpath(folder)
     return json_digest([run.head, settings, sorted(spec.id for spec in run.features), run.data_digest])
 
 
+def _family(run: Run, decoding: str | None) -> str:
+    """Equal for runs that differ only in seed, and in settings that suit a machine or steer another decoding."""
+    config = run.config
+    return _identity(run, {"seed", *config.incidental} - {config.decoding_settings.get(decoding)})
+
+
 def seed_groups(runs: Sequence[Run], decoding: str | None) -> list[list[Run]]:
     """The groups in the order of their first runs, each in the order of its seeds."""
-    incidental = INCIDENTAL - DECODING_SETTINGS.get(decoding or "", set())
 
     families: dict[str, list[Run]] = {}
     for run in runs:
-        families.setdefault(_identity(run, {"seed", *incidental}), []).append(run)
+        families.setdefault(_family(run, decoding), []).append(run)
     divided = {family for family, members in families.items() if _varies_within_a_seed(members)}
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        family = _identity(run, {"seed", *incidental})
+        family = _family(run, decoding)
         model = _identity(run, {"seed"}) if family in divided else family
         groups.setdefault(model, []).append(run)
     return [sorted(group, key=lambda run: (run.settings["seed"], run.folder)) for group in groups.values()]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reelqa.common.errors import ReelError
-from reelqa.common.records import Question, is_correct, normalise_answer
+from reelqa.common.records import Question, answer_key, is_correct
 from reelqa.common.table import table
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.training_set import TrainingSet
@@ -79,8 +79,8 @@ def score(
         "by_level": dict(sorted(grouped(lambda question: question.levels).items())),
     }
     if vocabulary is not None:
-        known = set(vocabulary)
-        metrics["coverage"] = _percent([normalise_answer(q.answer or "") in known for q in questions])
+        known = set(map(answer_key, vocabulary))
+        metrics["coverage"] = _percent([answer_key(q.answer or "") in known for q in questions])
         listed = (
             any(is_correct(c.answer, questions[i].answer) for c in p.candidates)
             for i, p in zip(answered, made, strict=True)
@@ -89,7 +89,8 @@ def score(
     if made[0].variants:
         others = {name: hits(p.variants[name] if p else None for p in predictions) for name in made[0].variants}
         metrics["estimates"] = {name: _percent(hit) for name, hit in (others | {"all_steps": correct}).items()}
-        metrics["gain_over_classifier"] = paired_interval(correct, others["classifier"], videos)
+        if "classifier" in others:
+            metrics["gain_over_classifier"] = paired_interval(correct, others["classifier"], videos)
     return metrics
 
 
@@ -202,9 +203,9 @@ def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     if "top5" in metrics:
         lines += [("top 5", f"{metrics['top5']:.1f}"), ("answers in the vocabulary", f"{metrics['coverage']:.1f}")]
     if "estimates" in metrics:
-        lines.append(
-            ("classifier / one step / all steps", " / ".join(f"{v:.1f}" for v in metrics["estimates"].values()))
-        )
+        estimates = metrics["estimates"]
+        lines.append((" / ".join(estimates).replace("_", " "), " / ".join(f"{v:.1f}" for v in estimates.values())))
+    if "gain_over_classifier" in metrics:
         lines.append(("all steps minus classifier", Interval(*metrics["gain_over_classifier"]).text("+")))
     for key, name in TEXT_METRICS.items():
         if key in metrics:

@@ -1,4 +1,4 @@
-"""An evaluation task: one run, split, data set and decoding. Each has a folder in the run, and never takes another's."""
+"""A task: one run, split, data set and decoding. Each has a folder in the run, and never takes another's."""
 
 import itertools
 import json
@@ -31,7 +31,7 @@ class EvalTask:
     @classmethod
     def of(cls, run: Run, corpus: Corpus, split: str | None, decoding: str | None) -> Self:
         """The default split is test, or val where test has no answers."""
-        task = cls(run, corpus, split or ("test" if corpus.labelled("test") else "val"), decoding)
+        task = cls(run, corpus, split or ("test" if corpus.labelled("test") else "val"), run.decoding(decoding))
         if not task.questions:
             name = corpus.dataset.name
             raise ReelError(f"{name} has no {task.split} questions with answers. `reelqa predict` needs none.")
@@ -65,12 +65,12 @@ class EvalTask:
             "dataset_ref": self.corpus.manifest.ref,
             "split": self.split,
             "data_digest": self.data_digest,
-            "model_digest": model_digest(self.run),
+            "model_digest": self.run.model_digest,
         }
 
     def is_answered_by(self, metrics: dict[str, Any]) -> bool:
         """Whether scoring again would give the metrics in this task's folder."""
-        return (metrics.get("data_digest"), metrics.get("model_digest")) == (self.data_digest, model_digest(self.run))
+        return (metrics.get("data_digest"), metrics.get("model_digest")) == (self.data_digest, self.run.model_digest)
 
     def stored_metrics(self) -> dict[str, Any] | None:
         """Those that scoring would replace. They may be out of date."""
@@ -110,11 +110,6 @@ class EvalTask:
         # Format 1 names the data set, but not which folder of that name.
         own_folder = folder.name in (self.split, folder_name(self.split, self.decoding))
         return (own_folder and self._is_own_set) or sorted(read_results(folder)) == self.asked
-
-
-def model_digest(run: Run) -> str:
-    """Changes when the run trains further."""
-    return json_digest([run.settings, run.history, run.calibration])
 
 
 def folder_name(stem: str, decoding: str | None) -> str:

@@ -1,1 +1,1 @@
-"""The heads that choose from a vocabulary: DiffAns, the default recipe, and their classifiers."""
+"""The diffusion head: DiffAns, the default recipe, and their classifiers."""

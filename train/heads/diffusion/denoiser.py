@@ -1,76 +1,19 @@
-"""What both recipes of the diffusion head share: their settings, the condition, and the denoising blocks."""
+"""The answer denoiser: its blocks, its loss and its sampling. B is the batch, D the width, A the answers."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from reelqa.common.errors import ReelError
-from reelqa.train.heads.config import LoopConfig, fraction, positive
 from reelqa.train.heads.layers import Attention, Memory, feed_forward, sinusoids
+from reelqa.train.heads.noise import normal
 
-FRAMES = 16  # the paper's rows a video, and the frames that an explanation shows
-MAX_ROWS = 256
-DENOISER_SETTINGS = (
-    *("blocks", "intensity", "intensity_scale", "alpha", "loss"),
-    *("schedule", "sampler", "scale", "steps", "sampling_steps"),
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DiffusionConfig(LoopConfig):
-    """The defaults are the paper's and, where it is silent, those of its authors' code."""
-
-    adaptive: ClassVar = (
-        *("batch_size", "min_steps", "blocks", "halving_epochs", "sampling_steps", "max_tokens", "frozen_layers"),
-        *("clip_rows", "i3d_rows", "tied_answers", "similarity"),
-    )
-
-    language_model: str = "FacebookAI/roberta-base"
-    frozen_layers: int = 0  # of the language model, from the bottom
-    max_tokens: int = positive(20)
-    cloze: bool = False  # put a blank for the answer after the question, as in RoBERTa's pretraining
-    min_steps: int = 0  # an epoch's fewest steps: a small set gets smaller batches
-    max_answers: int = positive(4000)
-    clip_rows: int = positive(FRAMES, at_most=MAX_ROWS)  # spread evenly over each video
-    i3d_rows: int = positive(FRAMES, at_most=MAX_ROWS)
-    heads: int = positive(1)  # of the attention in the condition generator and the denoiser
-    dropout: float = fraction(0.1)
-    output_dropout: float = fraction(0.3)
-    label_smoothing: float = fraction(0.0)
-    denoiser: bool = True
-    blocks: int = positive(3)  # N
-    intensity: bool = True  # tell the denoiser the step
-    intensity_scale: float = positive(0.1)  # the size at which the step's embedding is added
-    alpha: float = 1.0  # Eq. 22
-    loss: Literal["kl", "mse"] = "kl"
-    schedule: Literal["cosine", "linear"] = "cosine"
-    sampler: Literal["ddim", "ddpm"] = "ddim"
-    scale: float = positive(0.5)  # lambda
-    steps: int = positive(50)  # T
-    sampling_steps: int = 0  # at most T; 0 takes all
-
-    def __post_init__(self) -> None:
-        if self.max_tokens < 5:
-            raise ReelError(f"max_tokens={self.max_tokens} leaves no room for the question; it must be at least 5")
-
-    def rows(self, kind: str) -> int:
-        return {"clip": self.clip_rows, "i3d": self.i3d_rows}[kind]
-
-    def unused(self) -> dict[str, str]:
-        if not self.denoiser:
-            return dict.fromkeys(DENOISER_SETTINGS, "without a denoiser")
-        return {} if self.intensity else {"intensity_scale": "with intensity=false"}
-
-
-class Condition(NamedTuple):
-    """What a network draws from video and question, once per question."""
-
-    tokens: Tensor  # [B, M, D]
-    mask: Tensor | None  # [B, M]
-    logits: Tensor  # [B, A]: the auxiliary classifier, Eq. 13
-    attention: Tensor | None = None  # [B, rows]: how much each row of the video was used
-    answers: Tensor | None = None  # [A, D]: the answers' embeddings, where they are tied
+from .condition import Condition
+from .config import DiffusionConfig
+from .process import Diffusion
 
 
 class DenoisingBlock(nn.Module):
@@ -86,7 +29,7 @@ class DenoisingBlock(nn.Module):
         return x + self.feed_forward(x)
 
 
-class Denoiser(nn.Module):
+class DenoisingTransformer(nn.Module):
     """The blocks between the answer encoder and decoder. One query token attends to the unpooled condition."""
 
     intensities: Tensor
@@ -103,6 +46,7 @@ class Denoiser(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def memories(self, condition: Condition) -> list[Memory]:
+        """Each block's keys and values, which every step reuses."""
         return [block.get_submodule("attention").memory(condition.tokens) for block in self.blocks]  # type: ignore[operator]
 
     def forward(self, encoded: Tensor, t: Tensor | int, memories: list[Memory], mask: Tensor | None) -> Tensor:
@@ -111,3 +55,38 @@ class Denoiser(nn.Module):
         for block, memory in zip(self.blocks, memories, strict=True):
             x = block(x, memory, mask)
         return self.norm(x[:, 0])
+
+
+class Denoiser(nn.Module, ABC):
+    """A recipe's subclass says how answers enter and leave the transformer."""
+
+    transformer: DenoisingTransformer
+
+    def __init__(self, config: DiffusionConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.process = Diffusion(config.steps, config.schedule, config.scale)
+
+    @abstractmethod
+    def forward(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
+        """A noisy distribution [B, A] to the logits of the clean one."""
+
+    def loss(self, condition: Condition, labels: Tensor, cross_entropy: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Summed over the batch, each question at a step of its own."""
+        one_hot = torch.zeros_like(condition.logits, dtype=torch.float32).scatter_(1, labels[:, None], 1.0)
+        t = torch.randint_like(labels, self.config.steps)
+        noisy = self.process.add_noise(self.process.to_signal(one_hot), t, torch.randn_like(one_hot))
+        logits = self(self.process.to_unit(noisy), t, condition, self.transformer.memories(condition))
+        if self.config.loss == "kl":  # Eq. 21: from a one-hot, the divergence is the cross-entropy
+            return cross_entropy(logits, labels)
+        return F.mse_loss(logits.float().softmax(-1), one_hot, reduction="sum")
+
+    def sample(self, condition: Condition, seeds: Tensor) -> Iterator[Tensor]:
+        """The logits [B, A] after each denoising step."""
+        memories, answers = self.transformer.memories(condition), condition.logits.shape[1]
+        return self.process.sample(
+            denoise=lambda x, t: self(x, t, condition, memories),
+            noise=lambda draw: normal(seeds, draw, answers),
+            count=min(self.config.sampling_steps or self.config.steps, self.config.steps),
+            sampler=self.config.sampler,
+        )

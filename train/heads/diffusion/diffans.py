@@ -1,32 +1,49 @@
 """DiffAns as its paper has it. B is the batch, L the words, F the video's rows, D the width, A the answers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from reelqa.cache import FeatureSpec
+from reelqa.common.datasets import reader_of
 from reelqa.common.errors import ReelError
-from reelqa.train.heads.base import Batch
-from reelqa.train.heads.config import positive
+from reelqa.common.records import Dataset
+from reelqa.common.settings import positive
+from reelqa.train.heads.base import Batch, features_of
 from reelqa.train.heads.layers import Attention, Memory, feed_forward, masked_mean, output_mlp
 
-from .denoiser import Condition, Denoiser, DiffusionConfig
-
-BLOCKS = {"msvd": 4, "msrvtt": 2, "tgif": 3}
-HALVING_EPOCHS = {"msvd": 5, "msrvtt": 5}
+from .condition import Condition, ConditionNetwork
+from .config import DiffusionConfig
+from .denoiser import Denoiser, DenoisingTransformer
 
 
 @dataclass(frozen=True, kw_only=True)
 class PaperConfig(DiffusionConfig):
+    frozen_layers: int = field(default=0, metadata={"at least": -1})
+    max_tokens: int = positive(20)
+    cloze: bool = False
+    min_steps: int = 0
     encoder_heads: int = positive(8)  # of the question encoder's attention
     batch_norm: bool = True  # in the output MLPs
     # The rows of Table 3:
     condition_generator: bool = True
     projector: bool = True
     question_encoder: bool = True
+
+    def network(self, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> ConditionNetwork:
+        return DiffAns(self, words, {kind: spec.dim for kind, spec in specs.items()}, answers)
+
+    @property
+    def mixes_lengths(self) -> bool:
+        return self.batch_norm
+
+    def for_dataset(self, dataset: Dataset, given: Collection[str]) -> Self:
+        published, settled = reader_of(dataset.name).paper_settings, {*given, *self.unused()}
+        return self.updated({name: value for name, value in published.items() if name not in settled})
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
@@ -66,7 +83,7 @@ class ConditionGenerator(nn.Module):
         return self.norm(fused + self.feed_forward(fused)), attention  # Eq. 12: [B, L, D]
 
 
-class DiffAns(nn.Module):
+class DiffAns(ConditionNetwork):
     def __init__(self, config: PaperConfig, width: int, dims: Mapping[str, int], answers: int) -> None:
         """`dims` gives the width of each kind of feature."""
         super().__init__()
@@ -75,25 +92,28 @@ class DiffAns(nn.Module):
                 raise ReelError(f"{name}={heads} does not divide the width, {width}")
         if not config.projector and max(dims.values()) > width:
             raise ReelError(f"projector=false needs features no wider than the language model's {width}")
-        self.width, self.kinds = width, list(dims)
+        self.config, self.width, self.answers = config, width, answers
         projectors = {kind: nn.Sequential(nn.Linear(dim, width), nn.LayerNorm(width)) for kind, dim in dims.items()}
         self.projectors = nn.ModuleDict(projectors) if config.projector else None
         self.question_encoder = QuestionEncoder(width, config) if config.question_encoder else None
         self.generator = ConditionGenerator(width, config) if config.condition_generator else None
-        mlp = partial(output_mlp, width, answers, config.output_dropout, config.batch_norm)
-        self.classifier = mlp() if self.generator else nn.Linear(2 * width, answers)
-        if config.denoiser:
-            self.answer_encoder = nn.Linear(answers, width)
-            self.denoiser = Denoiser(width, config)
-            self.answer_decoder = mlp()
+        if self.generator:
+            self.classifier: nn.Module = output_mlp(width, answers, config.output_dropout, config.batch_norm)
+        else:
+            self.classifier = nn.Linear(2 * width, answers)
+
+    def make_denoiser(self) -> Denoiser:
+        return AnswerDenoiser(self.config, self.width, self.answers)
 
     def _project(self, kind: str, rows: Tensor) -> Tensor:
         """Eq. 9. Without a projector, narrower features are filled up with zeros."""
         return self.projectors[kind](rows) if self.projectors else F.pad(rows, (0, self.width - rows.shape[-1]))
 
-    def condition(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
+    def forward(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
         mask = batch["mask"]  # [B, L]
-        frames = torch.cat([self._project(kind, batch[kind].float()) for kind in self.kinds], 1)  # [B, F, D]
+        frames = torch.cat(
+            [self._project(kind, rows.float()) for kind, rows in features_of(batch).items()], 1
+        )  # [B, F, D]
         if self.question_encoder:
             words = self.question_encoder(words, mask)
         if self.generator:
@@ -102,7 +122,14 @@ class DiffAns(nn.Module):
         logits = self.classifier(torch.cat([frames.mean(1), masked_mean(words, mask)], -1))
         return Condition(torch.cat([frames, words], 1), F.pad(mask, (frames.shape[1], 0), value=True), logits)
 
-    def denoise(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
-        """A noisy distribution [B, A] to the logits of the clean one."""
+
+class AnswerDenoiser(Denoiser):
+    def __init__(self, config: PaperConfig, width: int, answers: int) -> None:
+        super().__init__(config)
+        self.answer_encoder = nn.Linear(answers, width)
+        self.transformer = DenoisingTransformer(width, config)
+        self.answer_decoder = output_mlp(width, answers, config.output_dropout, config.batch_norm)
+
+    def forward(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
         encoded = self.answer_encoder(x)  # Eq. 17
-        return self.answer_decoder(self.denoiser(encoded, t, memories, condition.mask))  # Eq. 18 to 20
+        return self.answer_decoder(self.transformer(encoded, t, memories, condition.mask))  # Eq. 18 to 20

@@ -4,19 +4,29 @@ B is the batch, F the video's rows, D the width, A the answers, E the width of C
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from reelqa.train.heads.base import Batch
-from reelqa.train.heads.config import fraction, positive
+from reelqa.cache import FeatureSpec
+from reelqa.common.errors import ReelError
+from reelqa.common.records import Question
+from reelqa.common.settings import fraction, positive
+from reelqa.train.data.videos import Videos
+from reelqa.train.data.vocabulary import mentions
+from reelqa.train.heads.base import Batch, features_of
 from reelqa.train.heads.layers import Memory, Standardise, masked_mean
 
-from .denoiser import Condition, Denoiser, DiffusionConfig
+from .clip_text import ClipText, has_text_tower
+from .condition import Condition, ConditionNetwork, Sample
+from .config import DiffusionConfig
+from .denoiser import Denoiser, DenoisingTransformer
+
+PROMPT = "a photo of {}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,10 +38,6 @@ class GroundedConfig(DiffusionConfig):
     warmup_epochs: float = 0.5
     decay: bool = True
     average_epochs: float = 2.0
-    min_steps: int = 75
-    frozen_layers: int = 11
-    max_tokens: int = positive(8192)  # the longest question, at a token a byte
-    cloze: bool = True
     output_dropout: float = fraction(0.4)
     heads: int = positive(8)
     blocks: int = positive(1)
@@ -45,6 +51,22 @@ class GroundedConfig(DiffusionConfig):
     mentions: bool = True  # weigh answers that stand in the question itself
     frame_attention: bool = False  # weigh frames by their content
     frame_order: bool = True  # weigh frames by their position, and see how they change
+
+    def network(self, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> ConditionNetwork:
+        return Grounded(self, words, specs, answers)
+
+    def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
+        """Without CLIP's text tower, the terms that need it are off."""
+        config = super().sized(questions, videos, given)
+        if has_text_tower(videos.specs.get("clip")):
+            return config
+        for name in ("tied_answers", "similarity"):
+            if name in given and getattr(config, name):
+                raise ReelError(
+                    f"{name}=true needs CLIP features whose model is known (--clip-model of `reelqa cache import`). "
+                    "For these features, leave it out."
+                )
+        return replace(config, tied_answers=False, similarity=False)
 
     def unused(self) -> dict[str, str]:
         return super().unused() | ({} if self.denoiser else dict.fromkeys(("heads", "dropout"), "without a denoiser"))
@@ -123,21 +145,23 @@ class Similarity(nn.Module):
         return (F.normalize(rows.float(), dim=-1) - self.frame_mean) * self.scale @ answers.T
 
 
-class Grounded(nn.Module):
+class Grounded(ConditionNetwork):
     text: Tensor  # [A, E]: the answers' CLIP embeddings
     log_prior: Tensor  # [A]
     gate_start: Tensor
 
-    def __init__(self, config: GroundedConfig, words: int, dims: Mapping[str, int], answers: int, text: bool) -> None:
-        """`words` is the language model's width. Without `text`, the terms that need CLIP's text tower are left out."""
+    def __init__(self, config: GroundedConfig, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> None:
         super().__init__()
-        width, clip = config.width, dims["clip"] if text else 0
+        self.clip_text = ClipText(specs["clip"]) if has_text_tower(specs.get("clip")) else None
+        width, clip = config.width, specs["clip"].dim if self.clip_text else 0
         self.config = config
         self.register_buffer("text", torch.zeros(answers, clip))
         self.register_buffer("log_prior", torch.zeros(answers))
         self.standardise_text, self.standardise_question = Standardise(clip), Standardise(2 * words)
         self.question = nn.Sequential(nn.Dropout(config.question_dropout), nn.Linear(2 * words, width))
-        self.readers = nn.ModuleDict({kind: FrameReader(dim, config.rows(kind), config) for kind, dim in dims.items()})
+        self.readers = nn.ModuleDict(
+            {kind: FrameReader(specs[kind].dim, rows, config) for kind, rows in config.rows_by_kind.items()}
+        )
         self.mix = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, 2 * width),
@@ -149,14 +173,26 @@ class Grounded(nn.Module):
         self.classifier = _zeros(width, answers)
         self.gates = _zeros(width, 3)  # of the mean similarity, the peak similarity and the mentions
         self.register_buffer("gate_start", torch.tensor([0.5, 0.0, 0.0]))
-        self.similarity = Similarity(clip) if text and config.similarity else None
-        self.tied = text and config.tied_answers
+        self.similarity = Similarity(clip) if self.clip_text and config.similarity else None
+        self.tied = bool(self.clip_text) and config.tied_answers
         if self.tied:
             self.to_text, self.video_to_text = _zeros(width, clip), _zeros(width, clip)
-        if config.denoiser:
-            self.answer_encoder = nn.Linear(clip if self.tied else answers, width)
-            self.denoiser = Denoiser(width, config)
-            self.answer_decoder = _zeros(width, clip if self.tied else answers)
+
+    def make_denoiser(self) -> Denoiser:
+        answers, embedding = self.text.shape
+        return CorrectingDenoiser(self.config, embedding if self.tied else answers)
+
+    def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
+        index = {answer: number for number, answer in enumerate(answers)}
+        return {"mentions": torch.tensor([mentions(question.text, index) for question in questions])}
+
+    def new_answers(self, answers: Sequence[str]) -> Batch | None:
+        return {"answers": self._embed(answers)} if self.tied else None
+
+    def _embed(self, answers: Sequence[str]) -> Tensor:
+        assert self.clip_text
+        device = self.text.device
+        return self.clip_text([PROMPT.format(answer) for answer in answers], device).to(device)
 
     @staticmethod
     def pool(words: Tensor, mask: Tensor) -> Tensor:
@@ -164,18 +200,26 @@ class Grounded(nn.Module):
         last = torch.arange(mask.shape[1], device=mask.device) == mask.sum(1, keepdim=True) - 2
         return torch.cat([masked_mean(words, last), masked_mean(words, mask)], -1)
 
-    @torch.no_grad()
-    def fit(self, questions: Tensor, sample: Batch, counts: Tensor, text: Tensor | None) -> None:
-        """Set the statistics from a sample of the training set and its pooled questions."""
+    def fit(self, sample: Sample, counts: Mapping[str, int]) -> None:
+        pooled, batches = zip(*((self.pool(words, batch["mask"]), batch) for words, batch in sample()), strict=True)
+        text = self._embed(list(counts)) if self.clip_text else None
+        by_token = ("ids", "mask", "lower")  # of another length in each batch
+        names = batches[0].keys() - by_token
+        with torch.autocast(self.text.device.type, enabled=False):
+            joined = {name: torch.cat([batch[name] for batch in batches]) for name in names}
+            self._fit(torch.cat(pooled), joined, self.log_prior.new_tensor(list(counts.values())), text)
+
+    def _fit(self, questions: Tensor, sample: Batch, counts: Tensor, text: Tensor | None) -> None:
+        features = features_of(sample)
         self.standardise_question.fit(questions)
         self.log_prior.copy_((counts + 0.5).log())
         for kind, reader in self.readers.items():
-            reader.fit(sample[kind])  # type: ignore[operator]
+            reader.fit(features[kind])  # type: ignore[operator]
         if text is not None:
             self.text.copy_(text)
             self.standardise_text.fit(text)
         if self.similarity:
-            self.similarity.fit(sample["clip"], self.text - self.standardise_text.mean)
+            self.similarity.fit(features["clip"], self.text - self.standardise_text.mean)
         # How much more, or less, often a mentioned answer is right than its frequency alone would make it.
         mentioned = self._mentioned(sample["mentions"], len(counts))
         right = mentioned.gather(1, sample["labels"][:, None]).sum()
@@ -186,10 +230,11 @@ class Grounded(nn.Module):
         """Answers' numbers [B, n], filled up with -1, to [B, A]."""
         return torch.zeros(len(mentions), answers + 1, device=mentions.device).scatter_(1, mentions + 1, 1.0)[:, 1:]
 
-    def condition(self, pooled: Tensor, batch: Batch) -> Condition:
+    def forward(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
         """With batch["answers"], the embeddings of other answers than the vocabulary's, those are scored instead."""
-        question = self.question(self.standardise_question(pooled))  # [B, D]
-        readings: dict[str, Reading] = {kind: reader(batch[kind], question) for kind, reader in self.readers.items()}
+        features = features_of(batch)
+        question = self.question(self.standardise_question(self.pool(words, batch["mask"])))  # [B, D]
+        readings: dict[str, Reading] = {kind: reader(features[kind], question) for kind, reader in self.readers.items()}
         x = question + sum(reading.token for reading in readings.values())
         x = x + self.mix(x)
         state = self.norm(x)  # [B, D]
@@ -205,7 +250,7 @@ class Grounded(nn.Module):
             meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * readings["clip"].pooled
             logits = logits + meaning @ embedded.T
         if self.similarity:
-            seen = self.similarity(batch["clip"], text - self.standardise_text.mean)  # [B, F, A]
+            seen = self.similarity(features["clip"], text - self.standardise_text.mean)  # [B, F, A]
             mean = (readings["clip"].attention[:, None] @ seen)[:, 0]
             logits = logits + gates[:, 0] * mean + gates[:, 1] * (seen.amax(1) - seen.mean(1))
         if self.config.mentions:
@@ -215,10 +260,19 @@ class Grounded(nn.Module):
         attention = torch.cat([reading.attention for reading in readings.values()], 1)
         return Condition(tokens, None, logits, attention, embedded)
 
-    def denoise(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
-        """A noisy distribution [B, A] to the logits of the clean one, as a correction of the classifier's."""
+
+class CorrectingDenoiser(Denoiser):
+    """Its output corrects the classifier's logits. Tied answers enter and leave through their embeddings."""
+
+    def __init__(self, config: GroundedConfig, answer_width: int) -> None:
+        super().__init__(config)
+        self.answer_encoder = nn.Linear(answer_width, config.width)
+        self.transformer = DenoisingTransformer(config.width, config)
+        self.answer_decoder = _zeros(config.width, answer_width)
+
+    def forward(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
         x = x - x.mean(-1, keepdim=True)
         if condition.answers is None:
-            return condition.logits + self.answer_decoder(self.denoiser(self.answer_encoder(x), t, memories, None))
-        state = self.denoiser(self.answer_encoder(x @ condition.answers), t, memories, None)
+            return condition.logits + self.answer_decoder(self.transformer(self.answer_encoder(x), t, memories, None))
+        state = self.transformer(self.answer_encoder(x @ condition.answers), t, memories, None)
         return condition.logits + 0.5 * self.answer_decoder(state) @ condition.answers.T

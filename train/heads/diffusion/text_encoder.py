@@ -9,14 +9,13 @@ from open_clip.transformer import TextTransformer
 from torch import Tensor
 
 from reelqa.cache import FeatureSpec
+from reelqa.common.clip_files import ClipFiles, find_clip
 from reelqa.common.clip_towers import open_clip_name, text_key, text_model
 from reelqa.common.errors import ReelError
 from reelqa.common.files import read_json
 from reelqa.common.hub import (
     TOKENIZER_SETTINGS,
     VOCABULARIES,
-    ClipFiles,
-    find_clip,
     model_file,
     tokenizer_folder,
     whole_file,
@@ -46,7 +45,10 @@ class TextEncoder:
 
 def _find(spec: FeatureSpec) -> ClipFiles:
     try:
-        return find_clip(spec.origin, spec.settings["weights"])
+        files = find_clip(spec.origin)
+        if files.sha256 != spec.settings["weights"]:
+            raise ReelError(f"{files.weights} is not the CLIP model that made these features: its SHA-256 differs")
+        return files
     except ReelError as error:
         raise ReelError(
             f"{error}\nThe text tower of the model that made {spec.id} is needed. If the model has moved, "

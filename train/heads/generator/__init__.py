@@ -1,1 +1,1 @@
-"""The head that writes its answer with GPT-2."""
+"""The head that writes its answer with a causal language model."""

@@ -9,9 +9,9 @@ import torch
 
 from reelqa.train.data.batching import UNLIMITED, bucketed, cut, padded
 from reelqa.train.data.videos import Videos
-from reelqa.train.heads.base import Batch
+from reelqa.train.heads.base import FEATURES, Batch, Examples
 
-from .story import FEATURE_SEGMENTS, Context, Segment
+from .story import Context, StoryFormat
 
 IGNORED = -100
 LENGTH_STEP, PLACES_STEP = 32, 128
@@ -33,9 +33,10 @@ def row_length(row: Sequence[Prompt]) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoryBatches:
+class StoryBatches(Examples):
     prompts: Sequence[Prompt]
     videos: Videos
+    story: StoryFormat
     start: int  # the token that opens an answer
     batch_size: int
     batch_tokens: int
@@ -43,7 +44,7 @@ class StoryBatches:
     per_row: int
     few_shapes: bool  # round sizes up, so that most batches have a CUDA graph
 
-    def plan(self, random: np.random.Generator) -> list[list[list[Prompt]]]:
+    def steps(self, random: np.random.Generator) -> list[list[list[Prompt]]]:
         by_context: dict[int, list[Prompt]] = {}
         for index in random.permutation(len(self.prompts)):
             by_context.setdefault(id(self.prompts[index].context), []).append(self.prompts[index])
@@ -83,7 +84,8 @@ class StoryBatches:
             for owner, prompt in enumerate(row, 1):
                 answer, end = at + len(prompt.question), at + prompt.own_length
                 ids[number, at:end] = [*prompt.question, self.start, *prompt.target[:-1]]
-                segments[number, at:answer], segments[number, answer:end] = Segment.QUE, Segment.ANS
+                segments[number, at:answer] = self.story.segments["QUE"]
+                segments[number, answer:end] = self.story.segments["ANS"]
                 positions[number, at:end], owners[number, at:end] = range(shared, shared + end - at), owner
                 places += range(number * length + answer, number * length + end)
                 targets += prompt.target or [IGNORED]
@@ -92,10 +94,10 @@ class StoryBatches:
         for name, values, fill in ("places", places, 0), ("targets", targets, IGNORED):
             arrays[name] = padded([values], fill, self._rounded(len(values), PLACES_STEP))[0]
         for kind in self.videos.specs:
-            wanted = (segments == FEATURE_SEGMENTS[kind]) & (owners == 0)
+            wanted = (segments == self.story.segment_of(kind)) & (owners == 0)
             parts = [self.videos.values(kind, row[0].clip_ids)[ids[n, wanted[n]]] for n, row in enumerate(items)]
             count = self._rounded(int(wanted.sum()), ids.size // 4)  # coarsely: a row costs far less than a position
-            arrays[kind] = np.pad(np.concatenate(parts), ((0, count - wanted.sum()), (0, 0)))
-            arrays[f"{kind}_places"] = padded([np.flatnonzero(wanted).tolist()], ids.size, count)[0]
+            arrays[FEATURES + kind] = np.pad(np.concatenate(parts), ((0, count - wanted.sum()), (0, 0)))
+            arrays[f"places/{kind}"] = padded([np.flatnonzero(wanted).tolist()], ids.size, count)[0]
             ids[wanted] = 0
         return {name: torch.from_numpy(array) for name, array in arrays.items()}

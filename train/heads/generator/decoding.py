@@ -55,11 +55,8 @@ def search(
         else:
             chosen = nucleus(following[:, 0], top_p, uniform(seeds[active], step, 1))
             scores = scores + following[:, 0].gather(1, chosen)
-        rows, parents, latest = (
-            torch.arange(len(active), device=device)[:, None],
-            chosen // vocabulary,
-            chosen % vocabulary,
-        )
+        rows = torch.arange(len(active), device=device)[:, None]
+        parents, latest = chosen // vocabulary, chosen % vocabulary  # the beam that each new one goes on from
         tokens = torch.cat([tokens[rows, parents], latest[..., None]], -1)
         itself = torch.eye(beams, dtype=torch.bool, device=device).expand(len(active), -1, -1)
         visible = torch.cat([visible[rows, parents], itself], -1)

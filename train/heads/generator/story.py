@@ -1,34 +1,18 @@
 """The generator's context: a video's rows, metadata and subtitles as one sequence, cut to fit."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from enum import IntEnum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from reelqa.common.records import Clip, Subtitle
-from reelqa.train.data.videos import Videos, spread
+from reelqa.common.records import Subtitle
+from reelqa.common.spacing import spread
+from reelqa.train.data.videos import Videos
 
-
-class Segment(IntEnum):
-    """The paper's eight (Table 1), one for CLIP frames, and the answer."""
-
-    V = 0
-    BBF = 1
-    PER = 2
-    BEH = 3
-    EMO = 4
-    SPK = 5
-    SCR = 6
-    QUE = 7
-    CLIP = 8
-    ANS = 9
-
-
-FEATURE_INPUTS = {"V": "i3d", "B": "boxes", "C": "clip"}
-SIDE_INPUTS = {"subtitles": "S", "people": "MB"}  # the inputs that read each of a clip's side files
-FEATURE_SEGMENTS = {"i3d": Segment.V, "boxes": Segment.BBF, "clip": Segment.CLIP}
+# The paper's eight (Table 1), one for CLIP frames, and the answer. Any other kind of feature has one of its own name.
+SEGMENTS = ("V", "BBF", "PER", "BEH", "EMO", "SPK", "SCR", "QUE", "CLIP", "ANS")
+KIND_SEGMENTS = {"i3d": "V", "boxes": "BBF", "clip": "CLIP"}
 
 Item = tuple[int, int]  # one position: its segment, and a token id or the number of a row among the scene's rows
 
@@ -48,69 +32,80 @@ class Context(NamedTuple):
     shortened: bool
 
 
-def side_inputs(clips: Collection[Clip]) -> dict[str, bool]:
-    """Whether any of the clips has subtitles (S), visual metadata (M) and boxes (B)."""
-    people = [person for clip in clips for person in clip.people]
-    return {
-        "S": any(clip.subtitles for clip in clips),
-        "M": any(person.name or person.behavior or person.emotion for person in people),
-        "B": any(person.box for person in people),
-    }
+class StoryFormat(NamedTuple):
+    """What a run's contexts are made of."""
+
+    kinds: Sequence[str]
+    has_subtitles: bool
+    has_labels: bool  # of people
+    segments: Mapping[str, int]  # each name's row in the table of segments
+
+    def segment_of(self, kind: str) -> int:
+        return self.segments[KIND_SEGMENTS.get(kind, kind)]
 
 
-def story_texts(videos: Videos, clip_ids: Iterable[str], inputs: str) -> list[str]:
+def story_texts(videos: Videos, clip_ids: Iterable[str], story: StoryFormat) -> list[str]:
     """Every text that these clips' contexts will need encoded."""
     texts: set[str] = set()
     for clip in map(videos.clips.__getitem__, clip_ids):
-        if "S" in inputs:
+        if story.has_subtitles:
             texts.update(text for line in clip.subtitles for text in (line.speaker, line.text))
-        if "M" in inputs:
+        if story.has_labels:
             texts.update(text for person in clip.people for text in (person.name, person.behavior, person.emotion))
     return list(texts)
 
 
 def build_context(
-    videos: Videos, clip_ids: Sequence[str], inputs: str, room: int, encode: Callable[[str], list[int]]
+    videos: Videos,
+    clip_ids: Sequence[str],
+    story: StoryFormat,
+    room: int,
+    encode: Callable[[str], list[int]],
+    opening: Sequence[int] = (),
 ) -> Context:
-    """At most `room` positions: repeated metadata is merged, then frames are thinned evenly, then subtitles trimmed."""
+    """The `opening` tokens, and at most `room` positions.
 
-    def words(segment: Segment, text: str) -> list[Item]:
-        return list(zip(repeat(int(segment)), encode(text))) if text else []
+    To fit, repeated metadata is merged, then frames are thinned evenly, then subtitles trimmed.
+    """
 
-    events = sorted(_events(videos, clip_ids, inputs, words), key=lambda event: event[:2])
+    def words(segment: str, text: str) -> list[Item]:
+        return list(zip(repeat(story.segments[segment]), encode(text))) if text else []
+
+    events = sorted(_events(videos, clip_ids, story, words), key=lambda event: event[:2])
     frames = [list(frame) for _, frame in groupby(events, lambda event: event.moment)]
-    spoken = _subtitles(videos, clip_ids) if "S" in inputs else []
-    script = [item for line in spoken for item in words(Segment.SPK, line.speaker) + words(Segment.SCR, line.text)]
+    spoken = _subtitles(videos, clip_ids) if story.has_subtitles else []
+    script = [item for line in spoken for item in words("SPK", line.speaker) + words("SCR", line.text)]
     seen = [item for event in events for item in event.row + event.labels]
     shortened = len(seen) + len(script) > room
     if shortened:
         # However much is said, the frames keep up to a quarter of the room, or they would not be an input at all.
         seen = _thin(frames, max(room - len(script), room // 4))
         script = script[: room - len(seen)]
-    return Context(np.fromiter(chain.from_iterable(seen + script), np.int32).reshape(-1, 2), shortened)
+    items = [(story.segments["QUE"], token) for token in opening] + seen + script
+    return Context(np.fromiter(chain.from_iterable(items), np.int32).reshape(-1, 2), shortened)
 
 
 def _events(
-    videos: Videos, clip_ids: Sequence[str], inputs: str, words: Callable[[Segment, str], list[Item]]
+    videos: Videos, clip_ids: Sequence[str], story: StoryFormat, words: Callable[[str, str], list[Item]]
 ) -> Iterator[Event]:
-    kinds = [kind for letter, kind in FEATURE_INPUTS.items() if letter in inputs]
-    before = dict.fromkeys(kinds, 0)  # rows in the earlier shots
+    before = dict.fromkeys(story.kinds, 0)  # rows in the earlier shots
     for shot, clip in enumerate(clip_ids):
-        boxes: dict[int, list[Item]] = {}
-        for kind in kinds:
+        rows_of_person: dict[int, list[Item]] = {}
+        for kind in story.kinds:
             rows = videos.rows[kind](clip)
-            items = [[(int(FEATURE_SEGMENTS[kind]), before[kind] + row)] for row in range(len(rows.times))]
+            items = [(story.segment_of(kind), before[kind] + row) for row in range(len(rows.times))]
             before[kind] += len(items)
-            if kind == "boxes":
-                boxes = dict(zip(rows.sources.tolist(), items, strict=True))
+            if videos.specs[kind].per_person:
+                for number, item in zip(rows.sources.tolist(), items, strict=True):
+                    rows_of_person.setdefault(number, []).append(item)
             else:
                 for time, item in zip(rows.times.tolist(), items, strict=True):
-                    yield Event((shot, round(time * 1000)), 0, item, [])
-        for number, person in enumerate(videos.clips[clip].people if {"M", "B"} & set(inputs) else ()):
-            texts = (Segment.PER, person.name), (Segment.BEH, person.behavior), (Segment.EMO, person.emotion)
-            labels = [item for text in texts for item in words(*text)] if "M" in inputs else []
-            if labels or number in boxes:
-                yield Event((shot, round(person.time * 1000)), 1, boxes.get(number, []), labels, person.name)
+                    yield Event((shot, round(time * 1000)), 0, [item], [])
+        for number, person in enumerate(videos.clips[clip].people if story.has_labels or rows_of_person else ()):
+            texts = ("PER", person.name), ("BEH", person.behavior), ("EMO", person.emotion)
+            labels = [item for text in texts for item in words(*text)] if story.has_labels else []
+            if labels or number in rows_of_person:
+                yield Event((shot, round(person.time * 1000)), 1, rows_of_person.get(number, []), labels, person.name)
 
 
 def _subtitles(videos: Videos, clip_ids: Sequence[str]) -> list[Subtitle]:

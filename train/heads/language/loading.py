@@ -1,5 +1,6 @@
 """Language models and their tokenizers, from the hub, a folder or a run. None of a model's own code is ever run."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,45 +11,15 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.initialization import no_init_weights
 
+from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError, first_line
-from reelqa.common.hub import model_file, tokenizer_folder
+from reelqa.common.hub import WEIGHTS, model_file, tokenizer_folder
+from reelqa.train import migration
 
 FOLDER = "tokenizer"  # in a run; it also holds the language model's architecture
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-SPECIAL_TOKENS = {"roberta": ("cls", "sep", "mask", "pad"), "gpt2": ("eos",)}  # that each family's head uses
-# The variants of RoBERTa that normalise before each layer need one more norm after the last.
-FINAL_NORMS = {"roberta-prelayernorm": "LayerNorm", "xlm-roberta-xl": "encoder.LayerNorm"}
 
 transformers.logging.set_verbosity_error()  # else each load lists the pretraining layers that no head here uses
 transformers.logging.disable_progress_bar()
-
-
-def load_model(name: str, auto_class: Any = AutoModel, **changes: Any) -> tuple[Any, Any]:
-    """A model of any family with all its weights, in fp32, and its tokenizer. `changes` go to its configuration."""
-    config = _load_config(name, **changes)
-    tokenizer = _load_tokenizer(name, config)
-    model, _ = _load_weights(name, auto_class, config)
-    return model, tokenizer
-
-
-def load_pretrained(name: str, family: str) -> tuple[Any, Any]:
-    """A model for the head that is built on `family`, and its tokenizer."""
-    config = _load_config(name)
-    if family not in config.model_type:
-        raise ReelError(f"{name} is a {config.model_type} model, and this head needs a {family} model")
-    if family == "gpt2":
-        if not config.tie_word_embeddings:
-            raise ReelError(f"{name} has an output layer of its own, and this head needs one tied to the word table")
-        if config.activation_function == "gelu_new":
-            config.activation_function = "gelu_pytorch_tanh"  # the same function, in one kernel
-    tokenizer = _load_tokenizer(name, config)
-    _check_special_tokens(name, family, tokenizer, config)
-    model, unused = _load_weights(name, AutoModel, config)
-    parts = tuple(f"{part}." for part, _ in model.named_children())
-    for key in unused:
-        if key.endswith(".weight") and key.removeprefix(f"{model.base_model_prefix}.").startswith(parts):
-            raise ReelError(f"{name} has weights for {key}, which its config.json has no place for")
-    return model, tokenizer
 
 
 @contextmanager
@@ -62,41 +33,46 @@ def reading(name: str | Path, part: str) -> Iterator[None]:
         raise ReelError(f"cannot read the {part} of {name}: {first_line(error)}") from error
 
 
-def _load_config(name: str, **changes: Any) -> Any:
+def load_model(name: str, auto_class: Any = AutoModel, **changes: Any) -> tuple[Any, Any]:
+    """A model of any family with all its weights, in fp32, and its tokenizer. `changes` go to its configuration."""
+    config = load_config(name, **changes)
+    tokenizer = load_tokenizer(name, config)
+    return load_weights(name, auto_class, config, all_layers=False), tokenizer
+
+
+def load_config(name: str, **changes: Any) -> Any:
     folder = model_file(name, ["config.json"]).parent
     with reading(name, "config.json"):
         return AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
 
 
-def _load_tokenizer(name: str, config: Any) -> Any:
+def load_tokenizer(name: str, config: Any) -> Any:
     with reading(name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(name), trust_remote_code=False)
     words = set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids)
     if not words:
         raise ReelError(f"the tokenizer of {name} has no words: its files are not those of its class")
-    if max(words) >= config.vocab_size:
-        raise _misfit(name, f"it has {len(tokenizer):,} tokens, and the model {config.vocab_size:,}")
+    if max(words) >= (known := config.get_text_config().vocab_size):
+        raise misfit(name, f"it has {len(tokenizer):,} tokens, and the model {known:,}")
     return tokenizer
 
 
-def _check_special_tokens(name: str, family: str, tokenizer: Any, config: Any) -> None:
+def require_special_tokens(name: str, tokenizer: Any, config: Any, roles: Sequence[str]) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ReelError(f"{name} has a {type(tokenizer).__name__}, and the heads need one of the tokenizers library")
-    for role in SPECIAL_TOKENS[family]:
-        if getattr(tokenizer, f"{role}_token_id") not in range(config.vocab_size):
-            raise _misfit(name, f"it has no {role} token that the model knows")
-    if family == "roberta" and config.pad_token_id not in tokenizer.all_special_ids:
-        raise _misfit(name, f"the model pads with token {config.pad_token_id}, which is not a special token")
+    for role in roles:
+        if getattr(tokenizer, f"{role}_token_id") not in range(config.get_text_config().vocab_size):
+            raise misfit(name, f"it has no {role} token that the model knows")
 
 
-def _misfit(name: str, cause: str) -> ReelError:
+def misfit(name: str, cause: str) -> ReelError:
     return ReelError(f"the tokenizer of {name} does not fit the model: {cause}")
 
 
-def _load_weights(name: str, auto_class: Any, config: Any) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that it did not take."""
+def load_weights(name: str, auto_class: Any, config: Any, all_layers: bool = True) -> Any:
+    """With `all_layers`, a checkpoint that is deeper than its configuration is refused."""
     folder = model_file(name, WEIGHTS).parent
-    config.output_attentions = False
+    config.output_attentions = config.output_hidden_states = False
     with reading(name, "weights"):
         model, report = auto_class.from_pretrained(
             folder,
@@ -109,31 +85,30 @@ def _load_weights(name: str, auto_class: Any, config: Any) -> tuple[Any, list[st
             output_loading_info=True,
         )
     # transformers fills with random numbers what a checkpoint lacks. Nothing here reads a bare model's pooler.
-    if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+    if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler")):
         raise ReelError(f"{name} has no weights for {lacking[0]}")
     if report["mismatched_keys"]:
         key, found, wanted = min(report["mismatched_keys"])
         raise ReelError(f"{name} has {key} of shape {list(found)}, where its config.json needs {list(wanted)}")
-    return model, sorted(report["unexpected_keys"])
+    if all_layers and (surplus := _surplus_layers(model, report["unexpected_keys"])):
+        raise ReelError(f"{name} has weights for {min(surplus)}, which its config.json has no place for")
+    return model
 
 
-def _require_same_network(config: Any, run: Path) -> None:
-    """A run that format 1 began on a variant of its family trained a simplified network, which a new one is not."""
-    stored = _load_config(str((run / FOLDER).absolute()))
-    if hasattr(stored, "layers_only"):
-        return
-    if config.model_type == "gpt2":
-        is_same = stored.activation_function == config.activation_function
-    else:
-        is_same = not (getattr(config, "is_decoder", False) or config.model_type in FINAL_NORMS)
-    if not is_same:
-        raise ReelError(f"{run} began with this language model computed in another way: train a new run")
+def _surplus_layers(model: Any, unused: Sequence[str]) -> list[str]:
+    """Those that the first layer has too. Others are harmless, such as the positions that DeBERTa's files carry."""
+    own = model.base_model.state_dict()
+
+    def in_first_layer(key: str) -> str:
+        return re.sub(r"\.\d+\.", ".0.", key.removeprefix(f"{model.base_model_prefix}."), count=1)
+
+    return [key for key in unused if in_first_layer(key) in own]
 
 
 def save_architecture(model: Any, tokenizer: Any, run: Path) -> None:
-    if (run / FOLDER / "config.json").exists() and (run / "run.json").exists():
-        _require_same_network(model.config, run)
-    model.config.layers_only = getattr(model.config, "layers_only", False)
+    if (run / FOLDER / "config.json").exists() and (run / RUN_RECORD).exists():
+        migration.require_same_network(stored_config(run), model.config, run)
+    migration.mark_as_whole(model.config)
     try:
         model.config.save_pretrained(run / FOLDER)
         tokenizer.save_pretrained(run / FOLDER)
@@ -141,13 +116,16 @@ def save_architecture(model: Any, tokenizer: Any, run: Path) -> None:
         raise ReelError(f"cannot write {run / FOLDER}: {first_line(error)}") from error
 
 
-def load_architecture(run: Path) -> tuple[Any, Any]:
+def stored_config(run: Path) -> Any:
+    return load_config(str((run / FOLDER).absolute()))
+
+
+def load_architecture(run: Path, auto_class: Any, config: Any) -> tuple[Any, Any]:
     """A run's model, its weights not yet set, and its tokenizer."""
     folder = str((run / FOLDER).absolute())
-    config = _load_config(folder)
-    config.layers_only = getattr(config, "layers_only", True)  # see `Roberta`; a run of format 1 does not say
     with reading(folder, "config.json"), no_init_weights():
-        model = AutoModel.from_config(config, trust_remote_code=False)
+        model = auto_class.from_config(config, trust_remote_code=False)
+    model.tie_weights()  # which is left out along with the initialisation
     with reading(folder, "tokenizer"):
         return model, AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
 

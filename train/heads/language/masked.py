@@ -1,93 +1,211 @@
-"""RoBERTa and its variants, with all or only its top layers fine-tuned."""
+"""Any of transformers' masked language models, with all or only its top layers fine-tuned.
 
+The model's own forward pass always runs. Where the frozen layers' output is stored, they just return that.
+B is the batch, L the tokens, D the width.
+"""
+
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel
 
-from reelqa.train.data.batching import cut
+from reelqa.common.errors import ReelError
+from reelqa.train import migration
+from reelqa.train.data.batching import cut, padded
 
-from .loading import FINAL_NORMS
+from . import loading
+from .probing import agree, in_fp32, random_words, replaced_forward, require_exact, weights_behind
 
 STORE_BYTES = 4 * 2**30
 DENSE = 0.8  # the share of words among a batch's positions above which it runs whole
 GROUP = 32  # questions, which come sorted by length
+UNLIMITED_POSITIONS = 2**20
 
 
-class Roberta(nn.Module):
-    def __init__(self, model: Any, frozen_layers: int) -> None:
-        """With `frozen_layers` above 0, the embeddings are frozen as well.
+class _LowerLayersDone(Exception):
+    """Ends a forward pass early."""
 
-        A run whose configuration says `layers_only` was trained without a variant's causal mask or final norm.
-        """
+
+class MaskedLanguageModel(nn.Module):
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__()
-        model.pooler = None
-        self.model = model
+        if "add_pooling_layer" in inspect.signature(type(model)).parameters:
+            model.pooler = None
+        self.model, self.tokenizer = model, tokenizer
         self.width: int = model.config.hidden_size
-        self.frozen = min(frozen_layers, len(model.encoder.layer))
-        whole = not getattr(model.config, "layers_only", False)
-        self._causal = whole and model.config.is_decoder
-        self._final_norm = FINAL_NORMS.get(model.config.model_type) if whole else None
+        self.layers = _layers_of(model)
+        self.frozen = 0  # layers, from the bottom
+        # RoBERTa takes a mask that is ready for attention, and then never waits for the GPU.
+        self.is_roberta = model.config.model_type in ("roberta", "xlm-roberta") and not model.config.is_decoder
         self._stored: dict[tuple[int, ...], Tensor] = {}
-        self._positions = 0
-        for module in self._frozen_modules():
-            module.requires_grad_(False)
+        self._stored_positions = 0
+        self._further_outputs: int | None = None  # of a layer that returns a tuple
 
-    def _frozen_modules(self) -> list[nn.Module]:
-        return [self.model.embeddings, *self.model.encoder.layer[: self.frozen]] if self.frozen else []
+    @classmethod
+    def from_pretrained(cls, name: str) -> Self:
+        config = loading.load_config(name)
+        if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+            raise ReelError(
+                f"{name} is a {config.model_type} model, and this head needs a masked language model, such as "
+                "RoBERTa, BERT or DeBERTa. A causal one is for --head gpt2."
+            )
+        tokenizer = loading.load_tokenizer(name, config)
+        loading.require_special_tokens(name, tokenizer, config, ("cls", "sep", "mask", "pad"))
+        if (padding := getattr(config, "pad_token_id", None)) not in (None, *tokenizer.all_special_ids):
+            raise loading.misfit(name, f"the model pads with token {padding}, which is not a special token")
+        language = cls(loading.load_weights(name, AutoModel, config), tokenizer)
+        if not language.is_roberta:
+            fault = "a question's result must not depend on the padding in its batch"
+            require_exact(name, language, language._ignores_padding, fault)
+        return language
+
+    @classmethod
+    def from_run(cls, run: Path, frozen_layers: int) -> Self:
+        """Its weights are not yet set."""
+        config = loading.stored_config(run)
+        if is_simplified := migration.is_from_format_1(config):
+            config.is_decoder = False
+        language = cls(*loading.load_architecture(run, AutoModel, config))
+        if is_simplified:
+            migration.simplify_as_in_format_1(language.model)
+        language.frozen = min(frozen_layers, len(language.layers))
+        return language
+
+    def save(self, run: Path) -> None:
+        loading.save_architecture(self.model, self.tokenizer, run)
+
+    @property
+    def positions(self) -> int:
+        """The most tokens in a text. RoBERTa and its kin count their positions on from the padding's id."""
+        tables = (module for name, module in self.model.named_modules() if name.endswith("position_embeddings"))
+        padding = getattr(next(tables, None), "padding_idx", None)
+        skipped = 0 if padding is None else padding + 1
+        return getattr(self.model.config, "max_position_embeddings", UNLIMITED_POSITIONS) - skipped
+
+    def freeze(self, layers: int) -> None:
+        """Freeze the lowest layers with all that feeds them, and any weight that has no part in the result."""
+        self.frozen = layers
+        ids, mask = self._probe_batch()
+        self.eval()
+        with torch.enable_grad():
+            trained = weights_behind(self._run(ids, mask))
+            if layers:
+                trained -= weights_behind(self.lower(ids, mask))
+        for weight in self.parameters():
+            weight.requires_grad_(weight in trained)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self._frozen_modules():
-            module.eval()  # without dropout, their output depends on the text alone and can be stored
+        if self.frozen:  # without dropout, their output depends on the text alone and can be stored
+            self.model.eval()
+            for layer in self.layers[self.frozen :]:
+                layer.train(mode)
         return self
 
-    def _through(self, layers: Sequence[nn.Module], hidden: Tensor, mask: Tensor) -> Tensor:
-        visible = mask[:, None, None]  # [B, 1, 1, L]
-        if self._causal:
-            visible = visible.expand(-1, -1, mask.shape[1], -1).tril()
-        for layer in layers:
-            hidden = layer(hidden, visible)
-        return hidden
+    def forward(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
+        """[B, L] to [B, L, D]. `lower` is the frozen layers' output, if that is stored.
 
-    def _run(self, layers: Sequence[nn.Module], hidden: Tensor, mask: Tensor) -> Tensor:
-        """On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it."""
-        if hidden.is_cuda or not layers or mask.float().mean() > DENSE:
-            return self._through(layers, hidden, mask)
+        On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it.
+        """
+        if ids.is_cuda or mask.float().mean() > DENSE:
+            return self._run(ids, mask, lower)
         groups = []
-        for rows, words in zip(hidden.split(GROUP), mask.split(GROUP), strict=True):
-            length = int(words.sum(1).max())
-            output = self._through(layers, rows[:, :length], words[:, :length])
-            groups.append(F.pad(output, (0, 0, 0, hidden.shape[1] - length)))
+        for start in range(0, len(ids), GROUP):
+            rows = slice(start, start + GROUP)
+            length = int(mask[rows].sum(1).max())
+            part = rows, slice(length)
+            words = self._run(ids[part], mask[part], None if lower is None else lower[part])
+            groups.append(F.pad(words, (0, 0, 0, ids.shape[1] - length)))
         return torch.cat(groups)
 
-    def lower(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """[B, L] to [B, L, D]: the embeddings and the frozen layers."""
-        return self._run(self.model.encoder.layer[: self.frozen], self.model.embeddings(input_ids=ids), mask)
+    def _run(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
+        visible = mask[:, None, None] if self.is_roberta else mask.long()
+        with ExitStack() as stack:
+            if lower is not None:
+                output = lower if self._further_outputs is None else (lower, *[None] * self._further_outputs)
+                for layer in self.layers[: self.frozen]:
+                    stack.enter_context(replaced_forward(layer, lambda *_, **__: output))
+            return self.model(input_ids=ids, attention_mask=visible, return_dict=True).last_hidden_state
 
-    def upper(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        hidden = self._run(self.model.encoder.layer[self.frozen :], hidden, mask)
-        return self.model.get_submodule(self._final_norm)(hidden) if self._final_norm else hidden
+    def lower(self, ids: Tensor, mask: Tensor) -> Tensor:
+        """[B, L] to [B, L, D]: the output of the highest frozen layer."""
+        outputs = []
+
+        def stop(layer: nn.Module, inputs: Any, output: Any) -> None:
+            outputs.append(output)
+            raise _LowerLayersDone
+
+        with self.layers[self.frozen - 1].register_forward_hook(stop), suppress(_LowerLayersDone):
+            self._run(ids, mask)
+        [output] = outputs
+        if isinstance(output, Tensor):
+            return output
+        self._further_outputs = len(output) - 1
+        return output[0]
 
     def store(self, questions: Sequence[tuple[int, ...]], advance: Callable[[int], None]) -> bool:
         """On a CPU, run the frozen layers once per distinct question, if the outputs fit. A GPU just runs them."""
         new = [ids for ids in dict.fromkeys(questions) if ids not in self._stored]
         advance(len(set(questions)) - len(new))
-        size = (self._positions + sum(map(len, new))) * self.width * 4
-        if not self.frozen or next(self.parameters()).is_cuda or size > STORE_BYTES:
-            return False
         lengths = [len(ids) for ids in new]
-        self._positions += sum(lengths)
+        fits = (self._stored_positions + sum(lengths)) * self.width * 4 <= STORE_BYTES
+        if not (self.frozen and fits and not next(self.parameters()).is_cuda and self._can_skip_layers):
+            return False
+        self._stored_positions += sum(lengths)
         for items in cut(range(len(new)), lengths, lambda count, _: count <= 128):
-            ids = pad_sequence([torch.tensor(new[item]) for item in items], True, self.model.config.pad_token_id)
-            mask = torch.arange(ids.shape[1]) < torch.tensor([lengths[item] for item in items])[:, None]
+            ids, mask = self.padded([new[item] for item in items])
             for item, hidden in zip(items, self.lower(ids, mask), strict=True):
                 self._stored[new[item]] = hidden[: lengths[item]]
             advance(len(items))
         return True
 
     def stored(self, questions: Sequence[tuple[int, ...]]) -> Tensor:
-        return pad_sequence([self._stored[ids] for ids in questions], True)
+        return pad_sequence([self._stored[ids] for ids in questions], batch_first=True)
+
+    def padded(self, questions: Sequence[Sequence[int]], length: int = 0) -> tuple[Tensor, Tensor]:
+        """Their ids and mask [B, L], at least `length` long."""
+        ids = torch.from_numpy(padded(questions, self.tokenizer.pad_token_id, length))
+        return ids, torch.arange(ids.shape[1]) < torch.tensor([len(tokens) for tokens in questions])[:, None]
+
+    def _probe_questions(self) -> list[list[int]]:
+        words = random_words(self.tokenizer, 10).tolist()
+        return [[self.tokenizer.cls_token_id, *part, self.tokenizer.sep_token_id] for part in (words, words[7:])]
+
+    def _probe_batch(self) -> tuple[Tensor, Tensor]:
+        ids, mask = self.padded(self._probe_questions())
+        device = next(self.parameters()).device
+        return ids.to(device), mask.to(device)
+
+    def _ignores_padding(self) -> bool:
+        short = self._probe_questions()[1]
+        alone = self.model(input_ids=torch.tensor([short]), return_dict=True).last_hidden_state[0]
+        return alone.shape == (len(short), self.width) and agree(
+            self._run(*self._probe_batch())[1, : len(short)], alone
+        )
+
+    @cached_property
+    def _can_skip_layers(self) -> bool:
+        """A family whose layers pass on more than the words' states has its frozen layers run every time."""
+        if self.is_roberta:
+            return True
+        ids, mask = self._probe_batch()
+        with in_fp32(self), suppress(Exception):  # each family has its own for a layer's output that it cannot use
+            lower = self.lower(ids, mask).where(mask[..., None], 0)
+            return agree(self._run(ids, mask, lower)[mask], self._run(ids, mask)[mask])
+        return False
+
+
+def _layers_of(model: Any) -> tuple[nn.Module, ...]:
+    """None where they are no single list, as in ALBERT, whose layers are one."""
+    depth = getattr(model.config, "num_hidden_layers", 0)
+    lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == depth}
+    outermost = [name for name in lists if not name.startswith(tuple(f"{other}." for other in lists))]
+    return tuple(lists[outermost[0]]) if len(outermost) == 1 else ()

@@ -8,31 +8,31 @@ import torch
 from torch import Tensor
 
 from reelqa.common.records import Question
-from reelqa.train.data.batching import POOL, bucketed, cut, padded
+from reelqa.train.data.batching import POOL, bucketed, cut
 from reelqa.train.data.videos import Videos
-from reelqa.train.heads.base import Batch
-from reelqa.train.heads.language.masked import Roberta
+from reelqa.train.heads.base import FEATURES, Batch, Examples
+from reelqa.train.heads.language.masked import MaskedLanguageModel
+
+from .config import VocabularyConfig
 
 SHORT = 48  # tokens; longer questions are answered fewer at a time
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionBatches:
+class QuestionBatches(Examples):
+    config: VocabularyConfig
     questions: Sequence[Question]
     tokens: Sequence[tuple[int, ...]]
     cut_short: Sequence[bool]  # whether each question lost tokens
     columns: Mapping[str, Tensor]  # anything else that has a row per question
     videos: Videos
-    rows: Mapping[str, int]  # read of each kind of feature
-    blind: bool
-    batch_size: int
-    mixed: bool  # in length; else batch norm would take away what questions of one length have in common
-    pad: int
+    language: MaskedLanguageModel
+    is_stored: bool  # whether it holds its frozen layers' output for these questions
     gpu: bool
-    stored: Roberta | None  # where it holds its frozen layers' output for these questions
 
-    def plan(self, random: np.random.Generator) -> list[list[int]]:
-        return bucketed([len(ids) for ids in self.tokens], self.batch_size, random, pool=1 if self.mixed else POOL)
+    def steps(self, random: np.random.Generator) -> list[list[int]]:
+        pool = 1 if self.config.mixes_lengths else POOL
+        return bucketed([len(ids) for ids in self.tokens], self.config.batch_size, random, pool=pool)
 
     def in_order(self, size: int) -> list[list[int]]:
         """All questions, the shortest first."""
@@ -41,32 +41,30 @@ class QuestionBatches:
 
     def shortened(self) -> list[bool]:
         """Whether each question lost tokens, or its video rows."""
+        read = {} if self.config.blind else self.config.rows_by_kind
         thinned = {
             clip_ids
             for clip_ids in {question.clip_ids for question in self.questions}
-            for kind, rows in self.rows.items()
-            if not self.blind and self.videos.count(kind, clip_ids) > rows
+            if any(self.videos.count(kind, clip_ids) > rows for kind, rows in read.items())
         }
         return [lost or q.clip_ids in thinned for q, lost in zip(self.questions, self.cut_short, strict=True)]
 
-    def passes(self, items: Sequence[int]) -> list[Sequence[int]]:
-        return [items]
-
-    def weight(self, items: Sequence[int]) -> int:
-        return len(items)
-
     def batch(self, items: Sequence[int]) -> Batch:
-        """Features are read from the mapped shards for each batch, so the cache may be larger than memory."""
+        """The ids and mask [B, L], each kind's rows [B, F, dim] in fp16, and the columns."""
         tokens = [self.tokens[item] for item in items]
         longest = max(map(len, tokens))
-        ids = torch.from_numpy(padded(tokens, self.pad, longest + longest % 2 * self.gpu))  # half as many graphs
-        batch = {"ids": ids, "mask": ids != self.pad}
-        if self.stored:
-            batch["lower"] = self.stored.stored(tokens)
-        for kind, spec in self.videos.specs.items():
-            count = self.rows[kind]
-            batch[kind] = torch.empty(len(items), count, spec.dim, dtype=torch.float16, pin_memory=self.gpu)
-            for rows, item in zip(batch[kind].numpy(), items, strict=True):
-                rows[:] = 0 if self.blind else self.videos.fixed(kind, self.questions[item].clip_ids, count)
+        ids, mask = self.language.padded(tokens, longest + longest % 2 if self.gpu else 0)  # half as many graphs
+        batch = {"ids": ids, "mask": mask}
+        if self.is_stored:
+            batch["lower"] = self.language.stored(tokens)
+        for kind, count in self.config.rows_by_kind.items():
+            batch[FEATURES + kind] = self._rows(kind, count, items)
         index = torch.tensor(items)
         return batch | {name: column[index] for name, column in self.columns.items()}
+
+    def _rows(self, kind: str, count: int, items: Sequence[int]) -> Tensor:
+        """They are read from the mapped shards for each batch, so the cache may be larger than memory."""
+        values = torch.empty(len(items), count, self.videos.specs[kind].dim, dtype=torch.float16, pin_memory=self.gpu)
+        for rows, item in zip(values.numpy(), items, strict=True):
+            rows[:] = 0 if self.config.blind else self.videos.fixed(kind, self.questions[item].clip_ids, count)
+        return values

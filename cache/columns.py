@@ -1,0 +1,54 @@
+"""Records as JSON, a list for each named field. A field that is absent has its default, so records can gain fields."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+from reelqa.common.records import Box, Clip, Person, Question, Seen, Subtitle
+
+Columns = Mapping[str, Iterable[Any]]
+
+
+def as_columns(records: Sequence[Any]) -> dict[str, Sequence[Any]]:
+    """Of named tuples of one type."""
+    return dict(zip(records[0]._fields, zip(*records, strict=True), strict=True)) if records else {}
+
+
+def clips_as_columns(clips: Sequence[Clip]) -> Columns:
+    return {
+        "id": [clip.id for clip in clips],
+        "path": [clip.path for clip in clips],
+        "people": [as_columns(clip.people) for clip in clips],
+        "subtitles": [as_columns(clip.subtitles) for clip in clips],
+    }
+
+
+def clips_from(columns: Columns) -> list[Clip]:
+    return _records(Clip, columns, people=_people, subtitles=_subtitles)
+
+
+def questions_from(columns: Columns) -> list[Question]:
+    return _records(Question, columns, other_answers=tuple, levels=tuple, shots=tuple)
+
+
+def videos_from(columns: Columns) -> dict[str, Seen]:
+    return dict(zip(columns.get("id", ()), _records(Seen, columns), strict=True))
+
+
+def _people(columns: Columns) -> tuple[Person, ...]:
+    return tuple(_records(Person, columns, box=lambda corners: corners and Box(*corners))) if columns else ()
+
+
+def _subtitles(columns: Columns) -> tuple[Subtitle, ...]:
+    return tuple(_records(Subtitle, columns)) if columns else ()
+
+
+def _records(record: Any, columns: Columns, **converters: Any) -> list[Any]:
+    """`converters` make a field's value from what JSON made of it."""
+
+    def values(name: str) -> Iterable[Any]:
+        if name not in columns:
+            return repeat(record._field_defaults[name])
+        return map(converters[name], columns[name]) if name in converters else columns[name]
+
+    return list(map(record._make, zip(*map(values, record._fields), strict=False))) if columns else []

@@ -1,0 +1,22 @@
+"""A manifest's `questions` part: a data set as one reading of its folder found it."""
+
+from dataclasses import dataclass, field
+
+from reelqa.common.records import Clip, Question
+
+from .spec import FORMAT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    format: int = FORMAT
+    root: str = ""
+    first_root: str = ""  # where the folder stood when it got its id
+    reader: str = ""  # its name in READERS; empty for the user's own set, and before format 3
+    sources: dict[str, str] = field(default_factory=dict)  # the hash of each file that was read
+    clips: list[Clip] = field(default_factory=list)
+    former: list[Clip] = field(default_factory=list)  # those that no question names any more, as they last were
+    unnamed: list[str] = field(default_factory=list)  # this and the next two are as in `Dataset`
+    aliases: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    questions: list[Question] = field(default_factory=list)

@@ -1,0 +1,70 @@
+"""The kinds of feature, a file each, and making a spec or a kind from the other."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from reelqa.cache import FeatureSpec
+from reelqa.cache.spec import KIND_NAME
+from reelqa.common.errors import ReelError
+from reelqa.common.hub import weights_hash
+from reelqa.common.plugins import Registry
+from reelqa.extract.decode.samplers import Boxes
+
+from .base import Kind, KindOptions, Model
+from .boxes import BoxFeatures
+from .clip import ClipFeatures
+from .i3d import I3dFeatures
+
+__all__ = ["KINDS", "Kind", "KindOptions", "Model", "kind_like_imported", "kind_of", "make_spec"]
+
+KINDS: Registry[Kind] = Registry(
+    "kind of feature",
+    "reelqa.kinds",
+    Kind,
+    {"clip": ClipFeatures, "i3d": I3dFeatures, "boxes": BoxFeatures},
+    names=KIND_NAME,
+)
+
+
+def make_spec(
+    name: str, options: Mapping[str, Any] | None = None, precision: str = "auto", backend: str = "fused"
+) -> FeatureSpec:
+    """The spec of the features that a kind makes with these options."""
+    kind = KINDS.find(name)
+    try:
+        chosen = asdict(kind.defaults.updated(options or {}))
+    except ReelError as error:
+        raise ReelError(f"for {name} features, {error}") from error
+    model = kind.find_model(chosen.pop("model"))
+    settings = kind.describe(model) | chosen | {"weights": weights_hash(model.weights), "revision": kind.revision}
+    # fp32, fp16 and bf16 agree closely enough to share a set, so that a CPU can extend a GPU's cache.
+    settings["precision"] = "fp8" if precision == "fp8" and kind.has_fp8 else "standard"
+    if backend == "reference":  # a set of its own, or whoever doubts a cached one would be told that all is cached
+        settings["backend"] = backend
+    try:
+        settings = json.loads(json.dumps(settings))  # as they will be read back
+        dim = settings.pop("dim")
+    except (KeyError, TypeError) as error:
+        raise ReelError(f'{kind.__name__}.describe must give JSON values, among them "dim" ({error})') from error
+    return FeatureSpec(kind=name, dim=dim, settings=settings, origin=model.origin, per_person=kind.per_person)
+
+
+def kind_of(spec: FeatureSpec) -> Kind:
+    """What makes more features of an extracted set."""
+    kind = KINDS.find(spec.kind, needed_by=spec)(spec)
+    if isinstance(kind.sampler(), Boxes) and not spec.per_person:  # changed boxes would keep their old rows
+        raise ReelError(f"{type(kind).__name__} samples people's boxes, so it must say per_person = True")
+    return kind
+
+
+def kind_like_imported(spec: FeatureSpec, rows: int) -> Kind:
+    """What makes `rows` rows for a new video, like those that were imported."""
+    kind = KINDS.get(spec.kind)
+    if not (kind and (settings := kind.describe_imported(spec, rows))):
+        raise ReelError(
+            f"{spec} was imported, so reelqa cannot compute such features for a new video. "
+            "Ask about a cached video by its id, or import CLIP features with --clip-model and train again."
+        )
+    return kind(replace(spec, settings=settings | {"revision": kind.revision, "precision": "standard"}))

@@ -1,0 +1,215 @@
+"""A head that scores every answer of a vocabulary, from a masked language model's words and the video's rows.
+
+A subclass adds its layers and `logits`. B is the batch, L the tokens, F the rows, D the width, A the answers.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from reelqa.cache import FeatureSpec
+from reelqa.common.errors import ReelError
+from reelqa.common.files import read_json, write_json
+from reelqa.common.progress import progress
+from reelqa.common.records import Question, answer_key, normalise_answer
+from reelqa.train.data.videos import Videos
+from reelqa.train.data.vocabulary import AnswerIndex, count_answers
+from reelqa.train.heads.base import Batch, Candidate, Head, Prediction, TrainingStart, how_many_fit
+from reelqa.train.heads.language.loading import tokenize
+from reelqa.train.heads.language.masked import MaskedLanguageModel
+from reelqa.train.heads.noise import question_seeds
+
+from .batches import QuestionBatches
+from .config import ALL_BUT_THE_TOP, USUAL_ROWS
+
+ANSWERS = "answers.json"
+TOP = 5
+CPU_BATCH, GPU_BATCH = 128, 4096  # questions answered at once; fewer where memory is short
+QUESTION_BYTES = 2**23  # what answering takes, for the usual number of rows
+
+
+class Choices(NamedTuple):
+    """The answers to choose from."""
+
+    names: Sequence[str]
+    scored: Sequence[str]  # those that the network scores
+    columns: list[int] | slice  # where `names` stand among `scored`
+    extra: Batch  # what the network needs to score answers outside its vocabulary
+
+
+class VocabularyHead(Head):
+    backbone: MaskedLanguageModel
+    vocabulary: list[str]
+
+    def __init__(
+        self, config: Any, backbone: MaskedLanguageModel, specs: Mapping[str, FeatureSpec], counts: dict[str, int]
+    ) -> None:
+        """`specs` are the features that it reads, by kind, and `counts` the answers with their frequencies."""
+        super().__init__()
+        self.config, self.backbone, self.counts = config, backbone, counts
+        self.vocabulary = list(map(normalise_answer, counts))  # a stored run may have accents apart from their letters
+
+    @abstractmethod
+    def logits(self, batch: Batch) -> Tensor:
+        """[B, A], from `self.words(batch)`, `batch["mask"]` and `features_of(batch)`."""
+
+    def prepare(self, questions: Sequence[Question], videos: Videos) -> None:
+        """Set any statistics from the training set, before the first step. Buffers are stored with the weights."""
+
+    def words(self, batch: Batch) -> Tensor:
+        """[B, L, D]: the language model's state for each token."""
+        return self.backbone(batch["ids"], batch["mask"], batch.get("lower"))
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits.float(), labels, reduction="sum", label_smoothing=self.config.label_smoothing)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.cross_entropy(self.logits(batch), batch["labels"])
+
+    def estimates(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits [B, A] to answer by, and any others that are worth scoring, by name."""
+        return self.logits(batch).float(), {}
+
+    def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
+        """Further entries of a batch, with a row for each question."""
+        return {}
+
+    def new_answers(self, answers: Sequence[str]) -> Batch | None:
+        """The entries of a batch that make it score these answers in place of the vocabulary, if it can."""
+        return None
+
+    @classmethod
+    def sized(cls, config: Any, questions: Sequence[Question], videos: Videos, given: Collection[str] = ()) -> Any:
+        return config.sized(questions, videos, given)
+
+    @classmethod
+    def create(cls, config: Any, start: TrainingStart) -> Self:
+        name = config.language_model
+        backbone = MaskedLanguageModel.from_pretrained(name)
+        if config.frozen_layers == ALL_BUT_THE_TOP:
+            config = replace(config, frozen_layers=max(len(backbone.layers) - 1, 0))
+        config = config.capped("frozen_layers", len(backbone.layers), f"the layers of {name}", start.given)
+        config = config.capped("max_tokens", backbone.positions, f"the positions of {name}", start.given)
+        backbone.freeze(config.frozen_layers)
+        if start.resumed:
+            counts = read_json(start.resumed / ANSWERS)
+        else:
+            counts = count_answers(start.questions, config.max_answers)
+        head = cls(config, backbone, start.videos.specs, counts).to(start.device)
+        head.prepare(start.questions, start.videos)
+        return head
+
+    @classmethod
+    def restore(cls, config: Any, folder: Path, specs: Mapping[str, FeatureSpec]) -> Self:
+        backbone = MaskedLanguageModel.from_run(folder, config.frozen_layers)
+        return cls(config, backbone, specs, read_json(folder / ANSWERS))
+
+    def save(self, folder: Path) -> None:
+        self.backbone.save(folder)
+        write_json(folder / ANSWERS, self.counts)
+
+    def _tokens(self, questions: Sequence[Question]) -> tuple[list[tuple[int, ...]], list[bool]]:
+        """Each question's ids, and whether it was cut to fit."""
+        tokenizer, texts = self.backbone.tokenizer, [question.text for question in questions]
+        start, ending = tokenizer.cls_token_id, [tokenizer.sep_token_id]
+        if self.config.cloze:  # also evens out case and final punctuation, in which data sets and users differ
+            texts = [text.lower().rstrip(" .?") for text in texts]
+            ending = [*tokenize(tokenizer, ["?"])[0], tokenizer.mask_token_id, *ending]
+        room = self.config.max_tokens - 1 - len(ending)
+        words = tokenize(tokenizer, texts)
+        return [(start, *ids[:room], *ending) for ids in words], [len(ids) > room for ids in words]
+
+    def _batches(
+        self, questions: Sequence[Question], videos: Videos, answers: Sequence[str], **columns: Tensor
+    ) -> QuestionBatches:
+        tokens, cut_short = self._tokens(questions)
+        with self.answering(), progress("frozen layers", len(set(tokens)), "questions") as advance:
+            is_stored = self.backbone.store(tokens, advance)
+        return QuestionBatches(
+            config=self.config,
+            questions=questions,
+            tokens=tokens,
+            cut_short=cut_short,
+            columns=columns | self.question_columns(questions, answers),
+            videos=videos,
+            language=self.backbone,
+            is_stored=is_stored,
+            gpu=self.device.type == "cuda",
+        )
+
+    def examples(self, questions: Sequence[Question], videos: Videos) -> QuestionBatches:
+        """Questions whose answer is outside the vocabulary are left out, from training only."""
+        index = AnswerIndex(self.vocabulary)
+        labels = [index.find(question.answer or "") for question in questions]
+        kept = [question for question, label in zip(questions, labels, strict=True) if label is not None]
+        known = torch.tensor([label for label in labels if label is not None])
+        return self._batches(kept, videos, self.vocabulary, labels=known)
+
+    def choices(self, candidates: Sequence[str]) -> Choices:
+        if not candidates:
+            return Choices(self.vocabulary, self.vocabulary, slice(None), {})
+        distinct = {answer_key(text): text for text in candidates}
+        names, index = list(distinct.values()), AnswerIndex(self.vocabulary)
+        numbers = {name: number for name in names if (number := index.find(name)) is not None}
+        if len(numbers) == len(names):
+            return Choices(names, self.vocabulary, list(numbers.values()), {})
+        if (extra := self.new_answers(list(distinct))) is None:
+            raise ReelError(
+                f"{', '.join(name for name in names if name not in numbers)}: not among this run's training answers. "
+                "New answers need the diffusion head's default recipe, on CLIP features whose model is known."
+            )
+        return Choices(names, list(distinct), slice(None), extra)
+
+    def asked(self, questions: Sequence[Question], videos: Videos, choices: Choices) -> QuestionBatches:
+        """Each question has a seed of its own, for a head that draws random numbers."""
+        seeds = question_seeds([question.text for question in questions], self.config.seed)
+        return self._batches(questions, videos, choices.scored, seeds=seeds)
+
+    def _answering_batch(self, questions: int) -> int:
+        if self.device.type != "cuda":
+            return CPU_BATCH
+        size = QUESTION_BYTES * max([USUAL_ROWS, *self.config.rows_by_kind.values()]) // USUAL_ROWS
+        return how_many_fit(self.device, size, min(questions, GPU_BATCH))
+
+    def predict(
+        self, questions: Sequence[Question], videos: Videos, decoding: str | None = None, candidates: Sequence[str] = ()
+    ) -> list[Prediction]:
+        choices = self.choices(candidates)
+        listed = len(choices.names) if candidates else min(TOP, len(choices.names))
+        batches = self.asked(questions, videos, choices)
+        steps = batches.in_order(self._answering_batch(len(questions)))
+        probabilities, likeliest, variants = [], [], dict[str, list[Tensor]]()
+        with self.answering(), progress("answering", len(questions), "questions") as advance:
+            for items in steps:
+                logits, others = self.estimates(self.upload(batches.batch(items)) | choices.extra)
+                top = logits[:, choices.columns].softmax(-1).topk(listed)
+                probabilities.append(top.values)
+                likeliest.append(top.indices)
+                for name, other in others.items():
+                    variants.setdefault(name, []).append(other[:, choices.columns].argmax(-1))
+                advance(len(items))
+
+        places = torch.tensor([item for items in steps for item in items]).argsort()
+
+        def in_order(parts: list[Tensor]) -> np.ndarray:
+            """Only this waits for the GPU."""
+            return torch.cat(parts).cpu()[places].numpy()
+
+        names = np.array(choices.names, object)
+        answers, confidences = names[in_order(likeliest)].tolist(), in_order(probabilities).tolist()
+        other_answers = {name: names[in_order(parts)] for name, parts in variants.items()}
+        return [
+            Prediction(
+                candidates=list(map(Candidate, answers[number], confidences[number])),
+                variants={name: said[number] for name, said in other_answers.items()},
+                shortened=shortened,
+            )
+            for number, shortened in enumerate(batches.shortened())
+        ]
