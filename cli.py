@@ -170,7 +170,7 @@ def main() -> None:
 @click.option("--i3d-stride", type=int, help="Keep every Nth of I3D's three rows a second.  [default: 1]")
 @click.option("--box-model", help="A timm model.  [default: resnet152.tv_in1k]")
 @click.option("--set", "settings", multiple=True, metavar="KIND.OPTION=VALUE", callback=assignments, help="Any option.")
-@click.option("--backend", type=click.Choice(["fused", "reference"]), help="reference: the libraries' own networks.")
+@click.option("--backend", type=click.Choice(["auto", "reference"]), help="reference: the libraries' own networks.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "bf16", "fp8"]), default="auto")
 @click.option("--workers", type=int, help="Decoder processes.  [default: by the number of cores]")
 @click.option("--limit", type=int, help="Only the first N videos, for a trial.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from reelqa.common.records import Box, Clip, Person, Question, Seen, Subtitle
 
-Columns = Mapping[str, Iterable[Any]]
+ByField = Mapping[str, Iterable[Any]]
 
 
 def as_columns(records: Sequence[Any]) -> dict[str, Sequence[Any]]:
@@ -14,7 +14,7 @@ def as_columns(records: Sequence[Any]) -> dict[str, Sequence[Any]]:
     return dict(zip(records[0]._fields, zip(*records, strict=True), strict=True)) if records else {}
 
 
-def clips_as_columns(clips: Sequence[Clip]) -> Columns:
+def clips_as_columns(clips: Sequence[Clip]) -> ByField:
     return {
         "id": [clip.id for clip in clips],
         "path": [clip.path for clip in clips],
@@ -23,27 +23,27 @@ def clips_as_columns(clips: Sequence[Clip]) -> Columns:
     }
 
 
-def clips_from(columns: Columns) -> list[Clip]:
+def clips_from(columns: ByField) -> list[Clip]:
     return _records(Clip, columns, people=_people, subtitles=_subtitles)
 
 
-def questions_from(columns: Columns) -> list[Question]:
+def questions_from(columns: ByField) -> list[Question]:
     return _records(Question, columns, other_answers=tuple, levels=tuple, shots=tuple)
 
 
-def videos_from(columns: Columns) -> dict[str, Seen]:
+def videos_from(columns: ByField) -> dict[str, Seen]:
     return dict(zip(columns.get("id", ()), _records(Seen, columns), strict=True))
 
 
-def _people(columns: Columns) -> tuple[Person, ...]:
+def _people(columns: ByField) -> tuple[Person, ...]:
     return tuple(_records(Person, columns, box=lambda corners: corners and Box(*corners))) if columns else ()
 
 
-def _subtitles(columns: Columns) -> tuple[Subtitle, ...]:
+def _subtitles(columns: ByField) -> tuple[Subtitle, ...]:
     return tuple(_records(Subtitle, columns)) if columns else ()
 
 
-def _records(record: Any, columns: Columns, **converters: Any) -> list[Any]:
+def _records(record: Any, columns: ByField, **converters: Any) -> list[Any]:
     """`converters` make a field's value from what JSON made of it."""
 
     def values(name: str) -> Iterable[Any]:

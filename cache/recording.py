@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from reelqa.common.content import Contents
-from reelqa.common.datasets import READERS
 from reelqa.common.files import digest, file_digest
 from reelqa.common.records import Clip, Dataset, Seen
 
@@ -47,7 +46,7 @@ class ManifestWriter:
         description = Description(
             root=str(dataset.root.resolve()),
             first_root=self._first_root(dataset),
-            reader=dataset.name if dataset.name in READERS else "",
+            reader=dataset.reader,
             sources={name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
             clips=sorted(dataset.clips.values(), key=lambda clip: clip.id),
             former=[manifest.known_clips[id] for id in sorted(former)],

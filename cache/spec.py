@@ -1,6 +1,7 @@
 """What made a set of features."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,8 @@ from .migration import upgraded_spec
 FORMAT = 3  # of specs, shards, manifests and runs
 DECODING = 2  # rises with a change to decoding that concerns only some videos; decode/revisions.py says which
 KIND_NAME = r"[a-z][a-z0-9_]+"  # no hyphen, since one follows it in an id, and no single letter, which --inputs has
+BUILT_IN_KINDS = ("clip", "i3d", "boxes")  # for messages and names; the cache holds any kind
+MAIN_SETTINGS = ("frames", "stride", "backend")  # that are always shown
 RUN_RECORD = "run.json"
 
 
@@ -41,11 +44,15 @@ class FeatureSpec:
     def imported(self) -> bool:
         return bool(self.settings.get("imported"))
 
-    def __str__(self) -> str:
+    def described(self, settings: Mapping[str, Any]) -> str:
         marks = [self.origin, f"{self.dim}-d", "imported" if self.imported else ""]
-        shown = ("frames", "stride", "backend", "precision")
-        marks += [f"{name} {self.settings[name]}" for name in shown if name in self.settings]
+        marks += [f"{name} {value}" for name, value in settings.items()]
         return f"{self.id} ({', '.join(filter(None, marks))})"
+
+    def __str__(self) -> str:
+        return self.described(
+            {name: self.settings[name] for name in (*MAIN_SETTINGS, "precision") if name in self.settings}
+        )
 
 
 def read_run_record(folder: Path) -> dict[str, Any]:

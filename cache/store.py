@@ -1,7 +1,6 @@
 """The cache folder: finding a data set and its features in it."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,11 +19,11 @@ from .feature_set import FeatureSet, open_feature_sets, read_spec
 from .folders import list_names
 from .lease import lease
 from .manifest import Manifest
-from .naming import sets_named
+from .naming import sets_named, told_apart
 from .parts import is_hidden
 from .recording import ManifestWriter
 from .shard import Rows, Shard
-from .spec import KIND_NAME, FeatureSpec
+from .spec import BUILT_IN_KINDS, FeatureSpec
 
 
 class Features(Mapping[str, np.ndarray]):
@@ -130,9 +129,9 @@ class FeatureCache:
         specs = [found.spec for found in sets_named(self.feature_sets(), name)]
         if len(specs) == 1 and (name == specs[0].id or not specs[0].imported):
             return how_to_get(self.path, manifest.name, manifest.root, specs)
-        if re.fullmatch(KIND_NAME, name):
+        if name in BUILT_IN_KINDS:
             return f"Run `{extract_command(self.path, manifest.name, manifest.root, [name])}`."
-        return f"Give a kind, or an id or model that `{command(self.path, 'cache', 'ls')}` shows."
+        return f"Extract them first, or give a kind, id or model that `{command(self.path, 'cache', 'ls')}` shows."
 
     def open_manifests(self) -> tuple[list[Manifest], dict[Path, str]]:
         """The manifests, damaged ones included, and the folders that this user may not read with the cause."""
@@ -211,7 +210,8 @@ class FeatureCache:
 
 
 def _listed(sets: list[Features]) -> str:
-    return "".join(f"\n  {features.spec}: {len(features):,} videos" for features in sets)
+    lines = told_apart([features.spec for features in sets])
+    return "".join(f"\n  {line}: {len(features):,} videos" for line, features in zip(lines, sets, strict=True))
 
 
 def _likely_meant(manifests: list[Manifest], usual: Manifest) -> list[Manifest]:

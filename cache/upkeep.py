@@ -1,18 +1,16 @@
 """Looking after the cache: `ls`, `verify` and `gc`."""
 
-import re
 from typing import Any
 
 from reelqa.common.table import table
 
 from .feature_set import open_feature_sets
 from .garbage import collect
+from .naming import distinguishing
 from .store import FeatureCache, Features
 from .verification import verify
 
 __all__ = ["collect", "contents", "describe", "verify"]
-
-MAIN_SETTINGS = ("frames", "stride", "backend")
 
 
 def contents(cache: FeatureCache) -> dict[str, Any]:
@@ -44,6 +42,7 @@ def contents(cache: FeatureCache) -> dict[str, Any]:
             "videos": len(found.index),
             "bytes": sum(shard.size for shard in found.shards),
             "settings": found.spec.settings,
+            "distinguishing": distinguishing(found.spec, (other.spec for other in sets)),
         }
         for found in sets
     ]
@@ -70,7 +69,7 @@ def describe(held: dict[str, Any]) -> str:
         [
             entry["id"],
             entry["model"],
-            _distinguishing(entry, held["features"]),
+            ", ".join(f"{name} {value}" for name, value in entry["distinguishing"].items()),
             entry["dim"],
             f"{entry['videos']:,}",
             f"{entry['bytes'] / 1e6:,.1f}",
@@ -84,28 +83,3 @@ def describe(held: dict[str, Any]) -> str:
         "\n".join(f"Left out: {cause}" for cause in held["unreadable"]),
     ]
     return "\n\n".join(filter(None, sections))
-
-
-def _distinguishing(entry: dict[str, Any], everything: list[dict[str, Any]]) -> str:
-    """A feature set's sampling, and each setting in which it differs from another set of the same kind and model."""
-    own = _flattened(entry["settings"])
-    namesakes = (other for other in everything if (other["kind"], other["model"]) == (entry["kind"], entry["model"]))
-    others = [_flattened(other["settings"]) for other in namesakes]
-    shown = [name for name in own if name in MAIN_SETTINGS or any(other.get(name) != own[name] for other in others)]
-    if own.get("precision") == "fp8" and "precision" not in shown:
-        shown.append("precision")
-    return ", ".join(f"{name} {_abbreviated(own[name])}" for name in shown)
-
-
-def _flattened(settings: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": item for key, item in _flattened(value).items()}
-        else:
-            flat[name] = value
-    return flat
-
-
-def _abbreviated(value: Any) -> str:
-    return re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24,}", r"\1", str(value))  # the start of a hash tells enough

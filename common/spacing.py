@@ -1,11 +1,11 @@
 """Choosing some of a video's frames or rows, evenly."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
 
-@cache
+@lru_cache(4096)
 def spread(total: int, count: int) -> np.ndarray:
     """`count` indices evenly spaced over `total` items, the first and last included."""
     return np.linspace(0, total - 1, count).round().astype(int)
@@ -17,4 +17,4 @@ def uniform_indices(frames: int, count: int) -> np.ndarray:
         return np.array([frames // 2])
     if frames < count:
         return np.minimum(np.arange(count), frames - 1)
-    return np.linspace(0, frames - 1, count).round().astype(int)
+    return spread(frames, count)

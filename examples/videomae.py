@@ -1,6 +1,8 @@
 """A kind of feature of your own: VideoMAE's mean token, for a window of frames around each second.
 
 reelqa extract --plugin examples/videomae.py --dataset pets --features videomae --set videomae.stride=4
+
+The published checkpoints name their biases in a way that transformers 5.27 reads, and 5.17 does not.
 """
 
 import json

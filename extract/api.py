@@ -37,7 +37,7 @@ def extract(
     box_model: Path | str | None = None,
     settings: Mapping[str, Any] | None = None,
     precision: str = "auto",
-    backend: str = "fused",
+    backend: str = "auto",
     device: str = "auto",
     workers: int | None = None,
     limit: int | None = None,

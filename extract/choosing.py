@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelqa.cache import FeatureCache, FeatureSpec
-from reelqa.cache.naming import sets_named
+from reelqa.cache.naming import sets_named, told_apart
 from reelqa.cache.spec import read_run_record
 from reelqa.common.errors import ReelError
 
-from .kinds import KINDS, Kind, kind_of, make_spec
+from .kinds import KINDS, Kind, kind_of, make_spec, parsed_options
 
 PRECISIONS = ("auto", "fp32", "fp16", "bf16", "fp8")
-BACKENDS = ("fused", "reference")
+BACKENDS = ("auto", "reference")
 
 
 class Option(NamedTuple):
@@ -25,9 +25,13 @@ class Option(NamedTuple):
 
 def options_from(settings: Mapping[str, Any]) -> list[Option]:
     """Of settings that are named KIND.OPTION."""
-    if wrong := [key for key in settings if "." not in key]:
-        raise ReelError(f"--set {wrong[0]}: name the kind too, as in --set clip.frames=8")
-    return [Option(f"--set {key}", *key.split(".", 1), value) for key, value in settings.items()]  # type: ignore[call-arg]
+    options = []
+    for key, value in settings.items():
+        kind, _, name = key.partition(".")
+        if not name:
+            raise ReelError(f"--set {key}: name the kind too, as in --set clip.frames=8")
+        options.append(Option(f"--set {key}", kind, name, value))
+    return options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,20 +71,21 @@ class Choice:
 
     def _existing(self, spec: FeatureSpec) -> Kind:
         """Its options may be repeated, and its model may have moved. Nothing else may differ."""
-        values = self._values(spec.kind)
+        given = self._values(spec.kind)
+        values = {name: value for name, value in parsed_options(spec.kind, given).items() if name in given}
         model = values.pop("model", None)
         if self.backend == "reference":
             values["backend"] = self.backend
         if self.precision != "auto" and KINDS[spec.kind].has_fp8:
             values["precision"] = "fp8" if self.precision == "fp8" else "standard"
-        if clashes := [name for name, value in values.items() if str(spec.settings.get(name)) != str(value)]:
+        if clashes := [name for name, value in values.items() if spec.settings.get(name) != value]:
             raise ReelError(
                 f"{spec} has another {clashes[0]} setting than this command: leave that out, "
                 f"or give --features {spec.kind} with the model for a new feature set"
             )
         if model is None:
             return kind_of(spec)
-        kind = kind_of(replace(spec, origin=KINDS[spec.kind].find_model(str(model)).origin))
+        kind = kind_of(replace(spec, origin=KINDS[spec.kind].find_model(model).origin))
         kind.weights()  # or the cache would remember another model's place
         return kind
 
@@ -122,7 +127,7 @@ def _cached_spec(name: str, cache: FeatureCache) -> FeatureSpec:
         )
     specs = [spec for spec in specs if not spec.imported] or specs[:1]
     if len(specs) > 1:
-        choices = "".join(f"\n  {spec}" for spec in specs)
+        choices = "".join(f"\n  {line}" for line in told_apart(specs))
         raise ReelError(f"several feature sets were made by {name}. Choose with --features ID:{choices}")
     return _extractable(specs[0], specs[0])
 

@@ -169,6 +169,17 @@ def test_like_follows_a_model_that_has_moved_but_takes_no_other(clips, tmp_path,
     assert Run.open(run).features[0].id == FeatureCache(tmp_path / "new").features(kind=str(moved)).spec.id
 
 
+def test_a_folder_means_the_weights_that_it_holds_now(clips, tmp_path):
+    ids = []
+    for seed in 0, 1:
+        model = str(make_clip(tmp_path / "tuned", seed))
+        with pytest.raises(ReelError, match="has no"):
+            FeatureCache().features(kind=model)
+        extract("own", clips / "data", clip_model=model, frames=1)
+        ids += {FeatureCache().features(kind=name).spec.id for name in (model, "tuned")}
+    assert len(ids) == len(set(ids)) == 2
+
+
 def fail(*arguments, **options):
     raise RuntimeError("no kernel image\nmore")
 
@@ -181,7 +192,7 @@ def test_the_reference_backend_never_runs_our_network_and_has_a_set_of_its_own(c
     assert "reference network" not in capsys.readouterr().err
     ours, theirs = (
         FeatureCache().features(kind=make_spec("clip", {"model": clip_model, "frames": 4}, backend=backend).id)
-        for backend in ("fused", "reference")
+        for backend in ("auto", "reference")
     )
     np.testing.assert_allclose(ours["a"], theirs["a"], atol=4e-3)
     assert "backend reference" in reelqa("cache", "ls")
@@ -194,3 +205,12 @@ def test_a_fused_network_that_fails_gives_way_to_the_reference(clip_model, monke
     agree(runner(pixels), by_open_clip(Path(clip_model), pixels), 0.999999)
     [said] = capsys.readouterr().err.splitlines()
     assert "reference network" in said and "no kernel image" in said
+
+
+def test_where_the_reference_fails_too_both_causes_are_named_every_time(clip_model, monkeypatch):
+    [runner] = load_runners(kind_of(clip_spec(clip_model)), [CPU], "fp32")
+    monkeypatch.setattr(vit.VisionTransformer, "__call__", fail)
+    monkeypatch.setattr("reelqa.common.clip_towers.image_model", lambda *arguments: 1 / 0)
+    for _ in range(2):
+        with pytest.raises(ReelError, match="ZeroDivisionError.*no kernel image"):
+            runner(noise(1, 64, 64))

@@ -63,7 +63,7 @@ def inputs(tmp_path_factory):
     return make_inputs(tmp_path_factory.mktemp("golden"))
 
 
-@pytest.mark.parametrize("backend", ["fused", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_each_kind_gives_the_values_of_its_revision(inputs, backend):
     kinds = ["clip", "i3d", "boxes"]
     assert extract("golden", features=kinds, precision="fp32", backend=backend, **inputs).done == 1
@@ -71,7 +71,7 @@ def test_each_kind_gives_the_values_of_its_revision(inputs, backend):
         golden = json.loads(GOLDEN.read_text())[f"{kind} {KINDS[kind].revision}"]
         features = FeatureCache().features("golden", kind)
         found = summary(features)
-        assert (features.spec.id == golden["id"]) == (backend == "fused")
+        assert (features.spec.id == golden["id"]) == (backend == "auto")
         assert (features.stored["shot"], found["sources"]) == (golden["key"], golden["sources"])
         assert found["size"] == pytest.approx(golden["size"], rel=1e-3)
         np.testing.assert_allclose(found["sums"], golden["sums"], atol=3e-3)

@@ -1,5 +1,6 @@
 """Heads, kinds and readers from outside the package, the two examples above all."""
 
+import importlib
 import json
 import os
 import shutil
@@ -22,6 +23,7 @@ from reelqa.cache import FeatureCache
 from reelqa.common.errors import ReelError
 from reelqa.common.plugins import load_plugin
 from reelqa.extract import KINDS, extract
+from reelqa.extract.kinds import make_spec
 from reelqa.infer import Answerer
 from reelqa.infer.page import respond
 from reelqa.train import Run, evaluate, train
@@ -165,18 +167,22 @@ def test_a_files_own_sampler_reaches_the_decoders_and_its_options_part_the_sets(
     run = train(settings=FAST | {"language_model": roberta, "width": 16, "epochs": 20})  # a name that batches have too
     assert evaluate(run)["accuracy"] == 100
     assert extract("colours", features=["mask"], settings={"mask.gain": 2}, limit=1).done == 1
-    assert "gain 2.0" in reelqa("cache", "ls")
+    assert "gain 2.0" in reelqa("cache", "ls") and "gain 2.0" in reelqa("train", status=1)
 
 
 def test_a_plugin_from_a_file_runs_on_dask_workers_that_lack_the_file(videomae):
     from distributed import LocalCluster
 
     make_colours(Path("data/colours"), (2, 1, 1))
-    Path("own.py").write_text(OWN_SAMPLER.replace("MODEL", str(videomae)))
+    reader = (
+        "from reelqa.common.datasets import READERS, Reader\nREADERS.register('colours')(type('Own', (Reader,), {}))"
+    )
+    Path("own.py").write_text(OWN_SAMPLER.replace("MODEL", str(videomae)) + reader)
     load_plugin("own.py")
     os.remove("own.py")
     with LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as cluster:
         assert extract("colours", features=["mask"], scheduler=cluster.scheduler_address).done == 4
+    assert FeatureCache().manifest().description.reader == "colours"
 
 
 READER = """
@@ -289,3 +295,22 @@ def test_a_plugins_own_buffers_resume_and_an_edited_head_is_noticed(toy, roberta
     load_plugin(HEAD)
     with pytest.raises(ReelError, match="does not fit the head gated as it is now.*classifier.0"):
         Run.open("whole").load()
+
+
+def test_a_kind_in_a_module_beside_the_script_reaches_the_decoders(videomae, monkeypatch):
+    make_colours(Path("data/colours"), (2, 1, 1))
+    Path("lab").mkdir()
+    Path("lab/own_kinds.py").write_text(OWN_SAMPLER.replace("MODEL", str(videomae)))
+    monkeypatch.syspath_prepend(Path("lab").absolute())
+    importlib.import_module("own_kinds")
+    assert extract("colours", features=["mask"], settings={"mask.gain": "2"}).done == 4
+    again = FeatureCache().features(kind="mask").spec.id
+    assert extract("colours", features=[again], settings={"mask.gain": "2"}).cached == 4
+
+
+@pytest.mark.parametrize("name", ["weights", "precision", "dim"])
+def test_an_option_that_a_specs_own_setting_would_hide_is_refused(videomae, name):
+    Path("own.py").write_text(OWN_SAMPLER.replace("MODEL", str(videomae)).replace("gain: float", f"{name}: float"))
+    load_plugin("own.py")
+    with pytest.raises(ReelError, match=f"setting named {name}"):
+        make_spec("mask")

@@ -1,6 +1,7 @@
 """Data set readers: from a folder as people download or make it to a `Dataset`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -71,7 +72,8 @@ def read_dataset(
         problem = "this is a file; give the folder that holds it" if root.exists() else f"no such folder{hint}"
         published = "" if name in READERS else f"\nThe published sets are named {', '.join(READERS)}."
         raise ReelError(f"{root}: {problem}. {layout(name)}{published}")
-    return reader_of(name)(name, root, known or {}, history or History()).read()
+    dataset = reader_of(name)(name, root, known or {}, history or History()).read()
+    return replace(dataset, reader=name if name in READERS else "")
 
 
 def video_names(dataset: Dataset, successors: Mapping[str, str] | None = None) -> VideoFinder:

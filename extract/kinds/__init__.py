@@ -17,8 +17,9 @@ from .boxes import BoxFeatures
 from .clip import ClipFeatures
 from .i3d import I3dFeatures
 
-__all__ = ["KINDS", "Kind", "KindOptions", "Model", "kind_like_imported", "kind_of", "make_spec"]
+__all__ = ["KINDS", "Kind", "KindOptions", "Model", "kind_like_imported", "kind_of", "make_spec", "parsed_options"]
 
+OWN_SETTINGS = {"weights", "revision", "precision", "backend", "imported"}  # of every kind's specs
 KINDS: Registry[Kind] = Registry(
     "kind of feature",
     "reelqa.kinds",
@@ -28,17 +29,24 @@ KINDS: Registry[Kind] = Registry(
 )
 
 
-def make_spec(
-    name: str, options: Mapping[str, Any] | None = None, precision: str = "auto", backend: str = "fused"
-) -> FeatureSpec:
-    """The spec of the features that a kind makes with these options."""
-    kind = KINDS.find(name)
+def parsed_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a kind's options, with these values or texts in place of the defaults."""
     try:
-        chosen = asdict(kind.defaults.updated(options or {}))
+        return asdict(KINDS[name].defaults.updated(options))
     except ReelError as error:
         raise ReelError(f"for {name} features, {error}") from error
+
+
+def make_spec(
+    name: str, options: Mapping[str, Any] | None = None, precision: str = "auto", backend: str = "auto"
+) -> FeatureSpec:
+    """The spec of the features that a kind makes with these options."""
+    kind, chosen = KINDS.find(name), parsed_options(name, options or {})
     model = kind.find_model(chosen.pop("model"))
-    settings = kind.describe(model) | chosen | {"weights": weights_hash(model.weights), "revision": kind.revision}
+    described = kind.describe(model)
+    if taken := chosen.keys() & {"dim", *described} | OWN_SETTINGS & {*chosen, *described}:
+        raise ReelError(f"{kind.__name__} has a setting named {min(taken)}, and that name is taken: choose another")
+    settings = described | chosen | {"weights": weights_hash(model.weights), "revision": kind.revision}
     # fp32, fp16 and bf16 agree closely enough to share a set, so that a CPU can extend a GPU's cache.
     settings["precision"] = "fp8" if precision == "fp8" and kind.has_fp8 else "standard"
     if backend == "reference":  # a set of its own, or whoever doubts a cached one would be told that all is cached

@@ -64,7 +64,7 @@ class Job:
     def request(self, threads: int) -> bytes:
         """What a decoder is told. It never loads a kind, whose libraries may take seconds to import."""
         samplers = {kind.spec.kind: kind.sampler() for kind in self.kinds}
-        return pickle.dumps((self.path, pickled_with_plugins(samplers), self.people, threads))
+        return pickle.dumps((self.path, pickled_with_plugins(samplers), self.people, threads, sys.path))
 
 
 class Lost(Exception):

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -63,7 +64,8 @@ def serve(descriptor: int, nvdec: Nvdec | None) -> None:
     with suppress(EOFError, OSError), connection, channel:  # the parent has no more to ask, or is gone
         send(os.getpid())
         while True:
-            path, samplers, people, threads = pickle.load(channel)
+            path, samplers, people, threads, import_path = pickle.load(channel)
+            sys.path += [folder for folder in import_path if folder not in sys.path]  # for a sampler beside a script
             try:
                 decode(path, pickle.loads(samplers), people, send, DecodeOptions(tick, threads, nvdec))
                 send(Signal.END)

@@ -12,6 +12,7 @@ from reelqa.common.device import DTYPES, has_bf16, pick_device
 from reelqa.common.errors import ReelError, first_line
 from reelqa.common.progress import note
 from reelqa.extract.kinds import Kind
+from reelqa.extract.kinds.base import Network
 
 
 def pick_devices(name: str, local_rank: int = 0, local_ranks: int = 1) -> list[torch.device]:
@@ -57,18 +58,17 @@ class ModelRunner:
         self._fp8 = kind.settings["precision"] == "fp8"
         if self._fp8 and not has_fp8(device):
             raise ReelError(f"--precision fp8 needs an Ada, Hopper or newer NVIDIA GPU, and {device} is none")
-        self._fused = None
+        self._fused: Network | None = None
+        self._reference: Network | None = None
+        self._failure = ""  # of the fused network. Only the text is kept: the error would hold on to its memory.
         if kind.settings.get("backend") != "reference":
             try:
                 with self._loading():
                     self._fused = kind.load_fused(weights, device, self._dtype, self._fp8)
             except ReelError as error:
-                if self._fp8:
-                    raise
-                self._fall_back(error.__cause__ or error)
-                return
+                self._give_up_fused(error.__cause__ or error)
         if self._fused is None:
-            self._load_reference()
+            self._reference = self._load_reference()
 
     def on_device(self) -> Any:
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
@@ -86,19 +86,22 @@ class ModelRunner:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise ReelError(f"cannot load the {self.spec.kind} backbone from {self._weights} ({cause})") from error
 
-    def _load_reference(self) -> None:
-        if self._fp8:
-            raise ReelError("--precision fp8 needs a CLIP model whose image tower is a plain ViT, as OpenAI's are")
-        with self._loading():
-            self._reference = self._kind.load(self._weights, self.device)
-
-    def _fall_back(self, error: BaseException) -> None:
-        cause = f"the fused {self.spec.kind} network failed on {self.device} ({first_line(error)})"
-        if self._fp8:
-            raise ReelError(f"{cause}, and no other makes fp8 features: leave out --precision fp8") from error
+    def _give_up_fused(self, error: BaseException) -> None:
         self._fused = None
-        self._load_reference()  # where the weights are at fault, this fails too, and says so
-        note(f"Using the slower reference network, since {cause}.")
+        self._failure = f"the fused {self.spec.kind} network failed on {self.device} ({first_line(error)})"
+
+    def _load_reference(self) -> Network:
+        if self._fp8:
+            cause = self._failure or "the image tower is no plain ViT, as OpenAI's are"
+            raise ReelError(f"--precision fp8 needs the fused network, and {cause}: leave it out")
+        try:
+            with self._loading():
+                network = self._kind.load(self._weights, self.device)
+        except ReelError as error:
+            raise ReelError(f"{error}. Before that, {self._failure}." if self._failure else str(error)) from error
+        if self._failure:
+            note(f"Using the slower reference network, since {self._failure}.")
+        return network
 
     def __call__(self, pixels: Tensor) -> Tensor:
         while True:
@@ -112,13 +115,15 @@ class ModelRunner:
                 self.batch_size //= 2
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        if self._fused:
+        if self._fused is not None:
             try:
                 return self._fused(pixels)
             except torch.OutOfMemoryError:
                 raise  # a smaller batch will fit
             except Exception as error:  # cuDNN, cuBLAS and the compilers each have their own
-                self._fall_back(error)
+                self._give_up_fused(error)
+        if self._reference is None:
+            self._reference = self._load_reference()
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
             features = self._reference(pixels)
         if not isinstance(features, Tensor) or features.shape != (len(pixels), self.spec.dim):

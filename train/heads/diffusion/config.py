@@ -2,16 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from reelqa.cache import FeatureSpec
 from reelqa.common.records import Question
 from reelqa.common.settings import fraction, positive
 from reelqa.train.data.videos import Videos
 from reelqa.train.heads.vocabulary.config import VocabularyConfig
-
-if TYPE_CHECKING:
-    from .condition import ConditionNetwork
 
 DENOISER_SETTINGS = (
     *("blocks", "intensity", "intensity_scale", "alpha", "loss"),
@@ -43,8 +40,8 @@ class DiffusionConfig(VocabularyConfig):
     steps: int = positive(50)  # T
     sampling_steps: int = 0  # at most T; 0 takes all
 
-    def network(self, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> "ConditionNetwork":
-        """`words` is the language model's width."""
+    def network(self, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> Any:
+        """The recipe's `ConditionNetwork`. `words` is the language model's width."""
         raise NotImplementedError
 
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:

@@ -1,7 +1,8 @@
-"""The answer denoiser: its blocks, its loss and its sampling. B is the batch, D the width, A the answers."""
+"""The answer denoiser, with its loss and sampling. B is the batch, M a length, D the width, A the answers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +12,18 @@ from reelqa.common.errors import ReelError
 from reelqa.train.heads.layers import Attention, Memory, feed_forward, sinusoids
 from reelqa.train.heads.noise import normal
 
-from .condition import Condition
 from .config import DiffusionConfig
 from .process import Diffusion
+
+
+class Condition(NamedTuple):
+    """What a network draws from video and question, once per question."""
+
+    tokens: Tensor  # [B, M, D]
+    mask: Tensor | None  # [B, M]
+    logits: Tensor  # [B, A]: the auxiliary classifier, Eq. 13
+    attention: Tensor | None = None  # [B, rows]: how much each row of the video was used
+    answers: Tensor | None = None  # [A, D]: the answers' embeddings, where they are tied
 
 
 class DenoisingBlock(nn.Module):

@@ -16,9 +16,9 @@ from reelqa.common.settings import positive
 from reelqa.train.heads.base import Batch, features_of
 from reelqa.train.heads.layers import Attention, Memory, feed_forward, masked_mean, output_mlp
 
-from .condition import Condition, ConditionNetwork
+from .condition import ConditionNetwork
 from .config import DiffusionConfig
-from .denoiser import Denoiser, DenoisingTransformer
+from .denoiser import Condition, Denoiser, DenoisingTransformer
 
 
 @dataclass(frozen=True, kw_only=True)

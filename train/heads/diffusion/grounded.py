@@ -22,9 +22,9 @@ from reelqa.train.heads.base import Batch, features_of
 from reelqa.train.heads.layers import Memory, Standardise, masked_mean
 
 from .clip_text import ClipText, has_text_tower
-from .condition import Condition, ConditionNetwork, Sample
+from .condition import ConditionNetwork, Sample
 from .config import DiffusionConfig
-from .denoiser import Denoiser, DenoisingTransformer
+from .denoiser import Condition, Denoiser, DenoisingTransformer
 
 PROMPT = "a photo of {}"
 

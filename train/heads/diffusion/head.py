@@ -18,8 +18,9 @@ from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.heads.noise import normal
 from reelqa.train.heads.vocabulary.head import VocabularyHead
 
-from .condition import Condition
+from .condition import ConditionNetwork
 from .config import DiffusionConfig
+from .denoiser import Condition
 from .diffans import PaperConfig
 from .grounded import GroundedConfig
 
@@ -41,7 +42,7 @@ class ConditionedHead(VocabularyHead):
         counts: dict[str, int],
     ) -> None:
         super().__init__(config, backbone, specs, counts)
-        self.network = config.network(backbone.width, specs, len(counts))
+        self.network: ConditionNetwork = config.network(backbone.width, specs, len(counts))
         self.denoiser = self.network.make_denoiser() if config.denoiser else None
         self.can_capture = backbone.is_roberta
 
