@@ -154,3 +154,4 @@ def test_budgets_follow_the_free_memory(monkeypatch, free, kept, training, answe
         DiffusionHead._answering_batch(SimpleNamespace(device=GPU, config=LoopConfig(rows="clip:16")), 10**6)
         == questions
     )
+    assert _training_positions(GPU, 4, 3 * 10**9) == (3000 if free == 79 else 1000)  # a model of three billion weights

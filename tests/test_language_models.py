@@ -44,6 +44,7 @@ MASKED = [
     ("electra", {"embedding_size": 16}),
     ("mpnet", {}),
     ("albert", {"embedding_size": 16}),
+    ("squeezebert", {"embedding_size": 32}),
 ]
 CAUSAL = [
     ("gpt2", {}),
@@ -81,7 +82,7 @@ def assert_same(ours, theirs):
 def test_a_masked_model_gives_the_librarys_result(tmp_path, model_type, settings):
     folder = make_masked(tmp_path / "model", model_type, **STRONG, **settings)
     expected = by_transformers(folder)
-    for frozen in range(1 if model_type == "albert" else 4):
+    for frozen in range(1 if model_type in ("albert", "squeezebert") else 4):
         language = MaskedLanguageModel.from_pretrained(str(folder))
         language.freeze(frozen)
         ids, mask = language.padded(QUESTIONS)
@@ -99,6 +100,9 @@ def test_a_masked_model_gives_the_librarys_result(tmp_path, model_type, settings
         if trained:  # storing cuts off no gradient, and no trained weight is left without one
             whole = language(ids, mask)[mask]
             assert_same(*(torch.autograd.grad(found[:, 0].mean(), trained) for found in (words, whole)))
+
+    with torch.autocast("cpu", torch.bfloat16):  # as on any GPU
+        assert torch.cosine_similarity(language(ids, mask)[mask].float(), expected).mean() > 0.99
 
     language.save(tmp_path / "run")
     restored = MaskedLanguageModel.from_run(tmp_path / "run", frozen).eval()
@@ -174,6 +178,21 @@ def test_a_variant_of_gpt2_gives_the_librarys_result(tmp_path, changes):
     assert_same(ours, theirs.flatten(0, 1))
 
 
+def test_the_image_side_of_a_multimodal_model_is_not_trained(tmp_path):
+    text = transformers.AutoConfig.from_pretrained(make_causal(tmp_path, "gemma3_text"))
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=sizes | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    videos = scene(1, 1)
+    head = generator_on(tmp_path, videos)
+    examples = head.examples(questions_about(videos), videos)
+    head(examples.batch(examples.steps(np.random.default_rng(0))[0])).backward()
+    assert all((weight.grad is not None) == weight.requires_grad for weight in head.parameters())
+    assert not all(weight.requires_grad for weight in head.parameters())
+
+
 def test_a_text_opens_as_its_tokenizer_opens_it(tmp_path):
     videos = scene(1, 1)
     for name, opens in ("plain", False), ("opening", True):
@@ -187,6 +206,7 @@ def test_a_text_opens_as_its_tokenizer_opens_it(tmp_path):
     [
         ("bloom", {}),  # places tokens by their distance in the row
         ("mpt", {}),
+        ("gemma4_text", {"vocab_size_per_layer_input": 600, "hidden_size_per_layer_input": 8}),  # takes only words
         ("mamba", {}),  # has no attention to mask
         ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 100, "num_layers": 2}),
     ],

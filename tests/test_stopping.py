@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from test_plugins import stop_after
 from tiny_language import make_gpt2
 from torch import distributed
 from toy import FAST, make_toy
@@ -224,3 +225,29 @@ def test_an_unfinished_run_of_format_1_never_goes_on_with_another_network(tmp_pa
     relu = CausalLanguageModel.from_pretrained(str(make_gpt2(tmp_path / "relu", activation_function="relu")))
     with pytest.raises(ReelError, match="train a new run"):
         relu.save(tmp_path / "run")
+
+
+@pytest.mark.parametrize("head", ["diffusion", "gpt2"])
+def test_a_checkpoint_with_the_names_of_format_2_resumes(toy, roberta, gpt2, tmp_path, monkeypatch, head):
+    options = {
+        "cache": toy.cache,
+        "settings": FAST | {"language_model": gpt2 if head == "gpt2" else roberta, "epochs": 2},
+    }
+    whole = train(head, out=tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_after(patch, 8)
+        train(head, out=tmp_path / "old", **options)
+    names = {
+        "denoiser.transformer.": "network.denoiser.",
+        "denoiser.answer_": "network.answer_",
+        "model.transformer.": "",
+    }
+    file, renamed = tmp_path / "old" / CHECKPOINT, {}
+    for name, tensor in load_file(file).items():
+        for new, old in names.items():
+            name = name.replace(new, old)
+        renamed[name] = tensor.clone()
+    assert renamed.keys() != load_file(file).keys()
+    save_file(renamed, file, {"notes": json.dumps(load_notes(file))})
+    resumed = train(out=tmp_path / "old", resume=True, **options)
+    torch.testing.assert_close(weights(resumed.folder), weights(whole.folder), atol=0, rtol=0)

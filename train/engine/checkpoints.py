@@ -46,7 +46,7 @@ class Checkpoints:
         return Position(**load_notes(path))
 
     def keep_as_best(self) -> None:
-        self._best = {name: value.detach().clone() for name, value in self._stepper.learned.items()}
+        self._best = {name: value.detach().to("cpu", copy=True) for name, value in self._stepper.learned.items()}
 
     def save_best(self) -> None:
         if self._best:

@@ -189,8 +189,8 @@ class Head(nn.Module, ABC):
         return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in batch.items()}
 
 
-def how_many_fit(gpu: torch.device, size: int, wanted: int) -> int:
-    """How many things of `size` bytes the GPU's free memory takes: from 1 to `wanted`."""
-    if torch.cuda.mem_get_info(gpu)[0] < size * wanted:
+def how_many_fit(gpu: torch.device, size: int, wanted: int, reserved: int = 0) -> int:
+    """How many things of `size` bytes the GPU's free memory takes beside `reserved` bytes: from 1 to `wanted`."""
+    if torch.cuda.mem_get_info(gpu)[0] - reserved < size * wanted:
         torch.cuda.empty_cache()  # what PyTorch keeps for reuse does not count as free
-    return max(min(torch.cuda.mem_get_info(gpu)[0] // size, wanted), 1)
+    return max(min((torch.cuda.mem_get_info(gpu)[0] - reserved) // size, wanted), 1)

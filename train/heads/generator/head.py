@@ -34,6 +34,7 @@ from .story import Context, build_context, story_texts
 
 QUESTION_STEP = 32  # a question's room is a multiple of this, so that most questions get the very same context
 POSITION_BYTES = 2**21  # of a GPU's memory, for one of GPT-2's positions in training: half for it, and half to spare
+WEIGHT_BYTES = 18  # that training adds to each: its gradient, two moments, its average and a half-precision copy
 GPU_POSITIONS = 20_000  # in one pass
 CPU_POSITIONS = 2048  # each takes up to three megabytes
 
@@ -81,9 +82,9 @@ class GeneratorHead(Head):
             )
         backbone.require_exact(name, config.max_positions)
         if not config.batch_tokens:  # ranks must make the same steps, however much memory each has free
-            config = replace(
-                config, batch_tokens=min(gather(_training_positions(start.device, backbone.relative_size)))
-            )
+            weights = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
+            positions = _training_positions(start.device, backbone.relative_size, weights)
+            config = replace(config, batch_tokens=min(gather(positions)))
         head = cls(config, backbone, start.videos.specs)
         with torch.no_grad():
             head.embedder.match(backbone.embed(random_words(head.tokenizer, 1000).to(start.device)))
@@ -210,11 +211,13 @@ class GeneratorHead(Head):
         return [Prediction(found[item], shortened=prompt.context.shortened) for item, prompt in enumerate(prompts)]
 
 
-def _training_positions(device: torch.device, relative_size: float = 1) -> int:
+def _training_positions(device: torch.device, relative_size: float = 1, weights: int = 0) -> int:
     if device.type != "cuda":
         return CPU_POSITIONS
     # In whole thousands, so that a little more or less free memory gives the same run.
-    return 1000 * how_many_fit(device, int(1000 * POSITION_BYTES * relative_size), GPU_POSITIONS // 1000)
+    return 1000 * how_many_fit(
+        device, int(1000 * POSITION_BYTES * relative_size), GPU_POSITIONS // 1000, WEIGHT_BYTES * weights
+    )
 
 
 def _answering_positions(device: torch.device, needed: int, relative_size: float = 1) -> int:

@@ -15,12 +15,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from reelqa.common.errors import ReelError
 
 from . import loading
-from .probing import agree, random_words, replaced_forward, require_exact
+from .probing import agree, random_words, replaced_forward, require_exact, weights_behind
 
 # Beyond any of these a model looks only so far back, or turns its positions otherwise, and our mask would not.
 POSITION_LIMITS = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
-UNLIMITED_POSITIONS = 2**20
 GPT2_SIZE = 12 * 768  # layers times width
+OTHER_TEXT, OWN_TEXT = 64, 4  # tokens in the trial's row. The first sets the second well apart from its positions.
 
 
 def visibility(owners: Tensor) -> Tensor:
@@ -51,7 +51,17 @@ class CausalLanguageModel(nn.Module):
             config.activation_function = "gelu_pytorch_tanh"  # the same function, in one kernel
         tokenizer = loading.load_tokenizer(name, config)
         loading.require_special_tokens(name, tokenizer, config, ("eos",))
-        return cls(loading.load_weights(name, AutoModelForCausalLM, config), tokenizer)
+        language = cls(loading.load_weights(name, AutoModelForCausalLM, config), tokenizer)
+        if language.model.config.get_text_config() is not language.model.config:
+            language._freeze_all_but_text()
+        return language
+
+    def _freeze_all_but_text(self) -> None:
+        """Such as Gemma 3's image tower, which would get no gradient: ranks would wait for one."""
+        with torch.enable_grad():
+            used = weights_behind(self.model(input_ids=random_words(self.tokenizer, 1, 8), use_cache=False).logits)
+        for weight in self.parameters():
+            weight.requires_grad_(weight in used)
 
     @classmethod
     def from_run(cls, run: Path) -> Self:
@@ -67,7 +77,7 @@ class CausalLanguageModel(nn.Module):
         config = self.model.config.get_text_config()
         limits = [getattr(config, name, None) for name in POSITION_LIMITS]
         limits.append((getattr(config, "rope_parameters", None) or {}).get("original_max_position_embeddings"))
-        return min((limit for limit in limits if limit and limit > 0), default=UNLIMITED_POSITIONS)
+        return min((limit for limit in limits if limit and limit > 0), default=loading.UNLIMITED_POSITIONS)
 
     @property
     def opening(self) -> list[int]:
@@ -116,24 +126,34 @@ class CausalLanguageModel(nn.Module):
             require_exact(name, self, lambda: self._shares_context_exactly(length), fault)
 
     def _shares_context_exactly(self, length: int) -> bool:
-        """One row has a context and two texts, as in training. Then two beams go on from the second."""
-        device, own, other = next(self.parameters()).device, min(4, length - 2), 64
-        shared = length - own - 1
-        ids = random_words(self.tokenizer, shared + other + own + 2).to(device)
-        row, beams = ids[None, :-2], ids[None, -2:]
-        owners = torch.tensor([[0] * shared + [1] * other + [2] * own], device=device)
-        positions = torch.tensor([[*range(shared), *[shared] * other, *range(shared, shared + own)]], device=device)
-        cache, last = DynamicCache(), torch.tensor([row.shape[1] - 1], device=device)
-        in_row = self(self.embed(row), positions, visibility(owners), last, cache)
-        earlier = (owners != 1)[:, None].expand(-1, 2, -1)
-        visible = torch.cat([earlier, torch.eye(2, dtype=torch.bool, device=device)[None]], -1)
-        in_beam = self(self.embed(beams), torch.full_like(beams, length - 1), visible, cache=cache)[1:]
-
-        alone = torch.cat([row[owners != 1], beams[0, 1:]])[None]
+        """Whether a text's last two tokens get the same logits by our way as by the model's own."""
+        device = next(self.parameters()).device
+        text = random_words(self.tokenizer, 1, length).to(device)
+        first = torch.zeros(1, 1, dtype=torch.long, device=device)
+        self(self.embed(first) + 0.01, first, visibility(first))  # some take no vector that is not exactly a word's
         last_two = torch.tensor([length - 2, length - 1], device=device)
-        theirs = self._logits(last_two, input_ids=alone, use_cache=False).log_softmax(-1)
-        ours = torch.cat([in_row, in_beam])
+        theirs = self._logits(last_two, input_ids=text, use_cache=False)
+        ours = self._in_row_and_beam(text)
         return agree(ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True))
+
+    def _in_row_and_beam(self, text: Tensor) -> Tensor:
+        """[1, L] to [2, vocabulary]. It shares a row with another text, as in training, and ends in a beam."""
+        device, last = text.device, text.shape[1] - 1
+        shared = max(last - OWN_TEXT, 1)
+        other = random_words(self.tokenizer, 1, OTHER_TEXT).flip(1).to(device)
+
+        row = torch.cat([text[:, :shared], other, text[:, shared:last]], 1)
+        owners = torch.tensor([[0] * shared + [1] * OTHER_TEXT + [2] * (last - shared)], device=device)
+        positions = torch.tensor([[*range(shared), *[shared] * OTHER_TEXT, *range(shared, last)]], device=device)
+        end_of_row = torch.tensor([row.shape[1] - 1], device=device)
+        cache = DynamicCache()
+        in_row = self(self.embed(row), positions, visibility(owners), end_of_row, cache)
+
+        beams = torch.cat([other[:, :1], text[:, last:]], 1)
+        in_cache = (owners != 1)[:, None].expand(-1, 2, -1)
+        itself = torch.eye(2, dtype=torch.bool, device=device)[None]
+        in_beams = self(self.embed(beams), torch.full_like(beams, last), torch.cat([in_cache, itself], -1), cache=cache)
+        return torch.cat([in_row, in_beams[1:]])
 
 
 def _aligned_output(layer: Any, hidden: Tensor) -> Tensor:

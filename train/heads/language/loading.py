@@ -17,6 +17,7 @@ from reelqa.common.hub import WEIGHTS, model_file, tokenizer_folder
 from reelqa.train import migration
 
 FOLDER = "tokenizer"  # in a run; it also holds the language model's architecture
+UNLIMITED_POSITIONS = 2**20  # for a model that states no limit
 
 transformers.logging.set_verbosity_error()  # else each load lists the pretraining layers that no head here uses
 transformers.logging.disable_progress_bar()

@@ -27,7 +27,7 @@ from .probing import agree, in_fp32, random_words, replaced_forward, require_exa
 STORE_BYTES = 4 * 2**30
 DENSE = 0.8  # the share of words among a batch's positions above which it runs whole
 GROUP = 32  # questions, which come sorted by length
-UNLIMITED_POSITIONS = 2**20
+FP32_ONLY = ("deberta",)  # its first version masks with a number that half precision cannot hold
 
 
 class _LowerLayersDone(Exception):
@@ -65,6 +65,8 @@ class MaskedLanguageModel(nn.Module):
         if not language.is_roberta:
             fault = "a question's result must not depend on the padding in its batch"
             require_exact(name, language, language._ignores_padding, fault)
+            if not language._calls_its_layers():
+                language.layers = ()
         return language
 
     @classmethod
@@ -88,7 +90,7 @@ class MaskedLanguageModel(nn.Module):
         tables = (module for name, module in self.model.named_modules() if name.endswith("position_embeddings"))
         padding = getattr(next(tables, None), "padding_idx", None)
         skipped = 0 if padding is None else padding + 1
-        return getattr(self.model.config, "max_position_embeddings", UNLIMITED_POSITIONS) - skipped
+        return getattr(self.model.config, "max_position_embeddings", loading.UNLIMITED_POSITIONS) - skipped
 
     def freeze(self, layers: int) -> None:
         """Freeze the lowest layers with all that feeds them, and any weight that has no part in the result."""
@@ -129,10 +131,13 @@ class MaskedLanguageModel(nn.Module):
     def _run(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
         visible = mask[:, None, None] if self.is_roberta else mask.long()
         with ExitStack() as stack:
+            if self.model.config.model_type in FP32_ONLY:
+                stack.enter_context(torch.autocast(ids.device.type, enabled=False))
             if lower is not None:
                 output = lower if self._further_outputs is None else (lower, *[None] * self._further_outputs)
-                for layer in self.layers[: self.frozen]:
-                    stack.enter_context(replaced_forward(layer, lambda *_, **__: output))
+                only_for_frozen_layers = [self.model.embeddings] if self.is_roberta else []
+                for module in *only_for_frozen_layers, *self.layers[: self.frozen]:
+                    stack.enter_context(replaced_forward(module, lambda *_, **__: output))
             return self.model(input_ids=ids, attention_mask=visible, return_dict=True).last_hidden_state
 
     def lower(self, ids: Tensor, mask: Tensor) -> Tensor:
@@ -191,6 +196,15 @@ class MaskedLanguageModel(nn.Module):
             self._run(*self._probe_batch())[1, : len(short)], alone
         )
 
+    def _calls_its_layers(self) -> bool:
+        """SqueezeBERT goes round them to their `forward`, so their output cannot be had."""
+        calls: list[None] = []
+        with ExitStack() as hooks, in_fp32(self):
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_hook(lambda *_: calls.append(None)))
+            self._run(*self._probe_batch())
+        return len(calls) == len(self.layers)
+
     @cached_property
     def _can_skip_layers(self) -> bool:
         """A family whose layers pass on more than the words' states has its frozen layers run every time."""
@@ -204,7 +218,7 @@ class MaskedLanguageModel(nn.Module):
 
 
 def _layers_of(model: Any) -> tuple[nn.Module, ...]:
-    """None where they are no single list, as in ALBERT, whose layers are one."""
+    """Empty where they are no single list, as in ALBERT, whose layers are one."""
     depth = getattr(model.config, "num_hidden_layers", 0)
     lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == depth}
     outermost = [name for name in lists if not name.startswith(tuple(f"{other}." for other in lists))]
