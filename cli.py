@@ -202,7 +202,7 @@ def extract(**given: Any) -> None:
 def train(**given: Any) -> None:
     """Train a head from the cache, and print its scores."""
     from reelqa.cache import FeatureCache
-    from reelqa.cache.advice import command
+    from reelqa.cache.advice import command, plugin_reminder
     from reelqa.common.device import pick_device
     from reelqa.common.ranks import current_rank
     from reelqa.train import train
@@ -215,6 +215,8 @@ def train(**given: Any) -> None:
     if current_rank().number == 0:
         cache = FeatureCache(given["cache"]).path
         click.echo(f'Next: {command(cache, "ask", run.folder)} VIDEO "QUESTION"')
+        if reminder := plugin_reminder(run.features):
+            click.echo(reminder.strip())
         if "bleu1" in metrics:
             click.echo(f"For BERTScore and BLEURT too: {command(cache, 'evaluate', run.folder)}")
 

@@ -9,7 +9,7 @@ import platformdirs
 
 from reelqa.common.plugins import plugin_options
 
-from .spec import FeatureSpec
+from .spec import BUILT_IN_KINDS, FeatureSpec
 
 
 def default_cache() -> Path:
@@ -29,10 +29,16 @@ def extract_command(
     return command(cache, "extract", *(word for name, value in options.items() if value for word in (name, value)))
 
 
+def plugin_reminder(specs: Sequence[FeatureSpec]) -> str:
+    """For after a command that extracts these features. Nothing stored says where a plug-in's file is."""
+    kinds = [spec.kind for spec in specs if spec.kind not in BUILT_IN_KINDS and not spec.imported]
+    return f" That needs the plug-in for {' and '.join(kinds)}: installed, or as --plugin FILE.py." if kinds else ""
+
+
 def how_to_get(cache: Path, dataset: str, root: Path, specs: Sequence[FeatureSpec]) -> str:
     """A sentence on filling these feature sets, which the cache has, for a data set."""
     if imported := next((spec for spec in specs if spec.imported), None):
         return (
             f"{imported} was imported, so `extract` cannot add to it: import one file that has all of the set's videos."
         )
-    return f"Run `{extract_command(cache, dataset, root, [spec.id for spec in specs])}`."
+    return f"Run `{extract_command(cache, dataset, root, [spec.id for spec in specs])}`.{plugin_reminder(specs)}"

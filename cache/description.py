@@ -1,5 +1,6 @@
 """A manifest's `questions` part: a data set as one reading of its folder found it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from reelqa.common.records import Clip, Question
@@ -13,6 +14,7 @@ class Description:
     root: str = ""
     first_root: str = ""  # where the folder stood when it got its id
     reader: str = ""  # its name in READERS; empty for the user's own set, and before format 3
+    metrics: Sequence[str] = ()  # that it asks for, which scoring must know without a plug-in's code
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each file that was read
     clips: list[Clip] = field(default_factory=list)
     former: list[Clip] = field(default_factory=list)  # those that no question names any more, as they last were

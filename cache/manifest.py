@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from reelqa.common.content import Contents
-from reelqa.common.datasets import READERS, EmptyFolder, History, read_dataset
+from reelqa.common.datasets import READERS, EmptyFolder, History, read_dataset, reader_of
 from reelqa.common.datasets.splits import splits_by_video
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.files import NewerFormat, is_readable
@@ -218,6 +218,7 @@ class Manifest:
             sources=list(self.description.sources),
             aliases=self.description.aliases,
             faults=self.description.faults,
+            metrics=tuple(self.description.metrics or reader_of(self.name).metrics),  # formats 1 and 2 do not say
         )
 
     def dataset(self) -> Dataset:

@@ -27,7 +27,13 @@ def sets_named(sets: Sequence[FeatureSet], name: str) -> list[FeatureSet]:
     is_openais = openai_repository(name) or OPENAI_ARCHITECTURE.fullmatch(name)  # and never ViT-B-32/laion400m_e32
     if not (named or is_openais):
         named = [(found, origin) for found, origin in origins if name in _parts(origin)]
-    return list(dict.fromkeys(found for found, origin in named if not _has_other_weights(origin, found.spec)))
+    models = {_model_of(found.spec) for found, origin in named if not _has_other_weights(origin, found.spec)}
+    return [found for found in sets if _model_of(found.spec) in models]
+
+
+def _model_of(spec: FeatureSpec) -> str:
+    """The same for sets that were given the same weights by different names."""
+    return spec.settings.get("weights", spec.id)
 
 
 def _whole_name(model: str) -> str:

@@ -47,6 +47,7 @@ class ManifestWriter:
             root=str(dataset.root.resolve()),
             first_root=self._first_root(dataset),
             reader=dataset.reader,
+            metrics=dataset.metrics,
             sources={name: file_digest(dataset.root / name) for name in sorted(dataset.sources)},
             clips=sorted(dataset.clips.values(), key=lambda clip: clip.id),
             former=[manifest.known_clips[id] for id in sorted(former)],

@@ -83,6 +83,9 @@ class Registry(Mapping[str, type[T]]):
     def __len__(self) -> int:
         return len(list(iter(self)))
 
+    def is_built_in(self, name: str) -> bool:
+        return name in self._built_in
+
     def find(self, name: str, needed_by: object = None) -> type[T]:
         """As `self[name]`, with a message for a name that is unknown."""
         if name in self:

@@ -80,6 +80,7 @@ class Dataset:
     aliases: dict[str, str] = field(default_factory=dict)  # the set's own other names for its videos -> their ids
     faults: dict[str, str] = field(default_factory=dict)  # why some clip lacks its "subtitles" or its "people"
     reader: str = field(default="", compare=False)  # its name in READERS, if it has one
+    metrics: tuple[str, ...] = field(default=(), compare=False)  # that its reader asks for beside accuracy
     # What the reading found out about the folder, for the cache to remember:
     contents: dict[str, Seen] = field(default_factory=dict, compare=False)  # of the clips that may have a copy
     moved: dict[str, str] = field(default_factory=dict, compare=False)  # a video's id -> the id that it had before

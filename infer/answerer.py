@@ -133,7 +133,8 @@ class Answerer:
             if not path:
                 return None
             count, indices = videos.frames_shown(question.clip_ids), None
-            if videos.frame_kinds and not videos.specs[kind := videos.frame_kinds[0]].imported:
+            kind = next(iter(videos.frame_kinds), None)
+            if kind and not (videos.specs[kind].imported or self.head.config.blind):  # else rows name no frames
                 sources = videos.rows[kind](question.video).sources
                 indices = tuple(sources[spread(len(sources), count)].tolist())
             return self._frames(path, count, indices, stamp(str(path)))
@@ -144,12 +145,13 @@ class Answerer:
         return list(dict.fromkeys(SIDE_INPUTS[name] for name in self.head.side_inputs))
 
     @cached_property
-    def _extractor(self) -> Extractor:
+    def extractor(self) -> Extractor:
+        """Raises ReelError where a new video's features cannot be made."""
         return Extractor(self.run.features, self._device, imported_rows=self.head.config.rows_by_kind)
 
     def _extract(self, path: Path, people: tuple[Person, ...], version: tuple[int, int]) -> dict[str, Rows]:
         """`version` only keeps a changed file from being taken for the one remembered."""
-        return self._extractor.rows(path, people) if self.run.features else {}
+        return self.extractor.rows(path, people) if self.run.features else {}
 
     def _subject(self, video: Location, subtitles: Location | None = None, metadata: Location | None = None) -> Subject:
         given = {"subtitles": subtitles, "people": metadata}
@@ -172,7 +174,7 @@ class Answerer:
         videos = Videos(
             {clip.id: clip}, self.run.specs, {kind: {clip.id: found}.__getitem__ for kind, found in rows.items()}
         )
-        return Subject(videos.with_frames(self.head.config.frames), Question("", "", clip.id, ""), path)
+        return Subject(self.head.config.visible(videos), Question("", "", clip.id, ""), path)
 
     def _cached(self, name: str) -> Subject:
         unknown = f"{name}: no such file or folder, and no video of this name in {self.run.dataset}"
@@ -190,7 +192,7 @@ class Answerer:
             raise ReelError(f"{file} has changed since it was extracted. Give that path. Or: {corpus.how_to_extract()}")
         if not corpus.has_features(blank):
             raise ReelError(f"{video} of {corpus.dataset.name} is not extracted. {corpus.how_to_extract()}")
-        videos = corpus.videos.with_frames(self.head.config.frames)
+        videos = self.head.config.visible(corpus.videos)
         return Subject(videos, blank, corpus.file_of(video) if video in clips else None)
 
     def _current_corpus(self, name: str) -> Corpus:

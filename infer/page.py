@@ -62,6 +62,7 @@ def serve(answerer: Answerer, port: int | None = None, max_upload: int = MAX_UPL
     except ImportError as error:
         raise ReelError("the web page needs Gradio: pip install gradio") from error
 
+    _ = answerer.extractor  # or the page would start, and refuse every video
     run, side_files = answerer.run, answerer.side_files
     with gr.Blocks(title="reelqa", analytics_enabled=False, delete_cache=(3600, 86400)) as page:
         about = f"{run.folder.resolve().name}: {run.head} head, trained on {run.dataset.partition('@')[0]}"

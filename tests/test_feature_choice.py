@@ -180,6 +180,13 @@ def test_a_folder_means_the_weights_that_it_holds_now(clips, tmp_path):
     assert len(ids) == len(set(ids)) == 2
 
 
+def test_any_name_of_a_model_finds_every_set_of_its_weights(clips, tmp_path, clip_model):
+    for frames, model in enumerate([clip_model, shutil.copytree(clip_model, tmp_path / "copy")], 1):
+        extract("own", clips / "data", clip_model=model, frames=frames, limit=1)
+    with pytest.raises(ReelError, match="several copy feature sets"):
+        FeatureCache().features(kind="copy")
+
+
 def fail(*arguments, **options):
     raise RuntimeError("no kernel image\nmore")
 

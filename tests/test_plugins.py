@@ -26,7 +26,7 @@ from reelqa.extract import KINDS, extract
 from reelqa.extract.kinds import make_spec
 from reelqa.infer import Answerer
 from reelqa.infer.page import respond
-from reelqa.train import Run, evaluate, train
+from reelqa.train import Run, compare, evaluate, train
 from reelqa.train.engine.step import Stepper
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -111,6 +111,7 @@ def test_the_examples_do_the_whole_job(videomae, roberta, gpt2, monkeypatch):
     assert "whole needs the head 'gated'" in reelqa("evaluate", "whole", status=1)
     assert "100.0" in reelqa("evaluate", "whole", "--plugin", HEAD)  # the cache alone serves for its features
     assert "needs the kind of feature 'videomae'" in reelqa("ask", "whole", new, "what", status=1)
+    assert "needs the kind of feature 'videomae'" in reelqa("serve", "whole", status=1)
     assert str(EXAMPLES) not in Path("whole/run.json").read_text()
 
 
@@ -314,3 +315,73 @@ def test_an_option_that_a_specs_own_setting_would_hide_is_refused(videomae, name
     load_plugin("own.py")
     with pytest.raises(ReelError, match=f"setting named {name}"):
         make_spec("mask")
+
+
+def test_a_head_that_computes_otherwise_is_refused_and_a_harmless_edit_is_not(toy, roberta):
+    def use(old, new):
+        assert old in HEAD.read_text()
+        forget_plugins()
+        Path("own.py").write_text(HEAD.read_text().replace(old, new))
+        load_plugin("own.py")
+
+    def go(seed):
+        return train(
+            "gated", out=f"run{seed}", cache=toy.cache, settings=FAST | {"language_model": roberta, "seed": seed}
+        )
+
+    use("", "")
+    accuracy = evaluate(go(0), cache=toy.cache)["accuracy"]
+    use("# [B, A]", "# the logits")
+    assert "mean of 2 seeds" in compare(["run0", go(1)], cache=toy.cache)
+    use("state = question\n", "state = 0 + question\n")
+    assert evaluate("run0", cache=toy.cache)["accuracy"] == accuracy
+    use("state + self.gate", "state - self.gate")
+    with pytest.raises(ReelError, match="answers otherwise"):
+        evaluate("run0", cache=toy.cache)
+    assert "mean of" not in compare(["run0", go(2)], cache=toy.cache)
+
+
+BARE_HEAD = """
+import torch
+from reelqa.train.heads import HEADS, Candidate, Examples, Head, LoopConfig, Prediction
+
+COLOURS = ["red", "green", "blue", "yellow"]
+
+def means(questions, videos):
+    return torch.stack([torch.tensor(videos.values("clip", q.clip_ids)).float().mean(0) for q in questions])
+
+class Colours(Examples):
+    def __init__(self, questions, videos):
+        questions = [q for q in questions if q.answer in COLOURS]
+        self.rows, self.labels = means(questions, videos), torch.tensor([COLOURS.index(q.answer) for q in questions])
+    steps = lambda self, random: [list(range(len(self.rows)))] * 5
+    batch = lambda self, items: {"rows": self.rows[items], "labels": self.labels[items]}
+
+@HEADS.register("bare")
+class Bare(Head):
+    recipes = {"default": LoopConfig(learning_rate=0.1, epochs=2)}
+    vocabulary = COLOURS
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.backbone, self.linear = config, torch.nn.Identity(), torch.nn.Linear(32, 4)
+    create = classmethod(lambda cls, config, start: cls(config).to(start.device))
+    restore = classmethod(lambda cls, config, folder, specs: cls(config))
+    save = lambda self, folder: None
+    examples = lambda self, questions, videos: Colours(questions, videos)
+    def forward(self, batch):
+        return torch.nn.functional.cross_entropy(self.linear(batch["rows"]), batch["labels"], reduction="sum")
+    def predict(self, questions, videos, decoding=None, candidates=()):
+        best = self.linear(means(questions, videos).to(self.device)).softmax(-1).max(-1)
+        return [Prediction([Candidate(COLOURS[n], p)]) for p, n in zip(best.values.tolist(), best.indices.tolist())]
+"""
+
+
+def test_a_bare_head_is_blind_when_it_is_told_to_be_and_cannot_pass_over_candidates(toy):
+    Path("bare.py").write_text(BARE_HEAD)
+    load_plugin("bare.py")
+    seeing, blind = (train("bare", cache=toy.cache, settings={"blind": blind}) for blind in (False, True))
+    assert [evaluate(run, cache=toy.cache)["accuracy"] for run in (seeing, blind)] == [50, 12.5]
+    answerer = Answerer.load(blind, cache=toy.cache)
+    assert len({answerer.ask(f"test{number}", "what").confidence for number in range(4)}) == 1
+    with pytest.raises(ReelError, match="does not choose among given candidates"):
+        answerer.ask("test0", "what", candidates=["cat", "dog"])

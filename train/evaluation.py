@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
-from reelqa.common.datasets import reader_of
 from reelqa.common.device import pick_device
 from reelqa.common.files import write_bytes, write_json
 from reelqa.common.ranks import current_rank
@@ -77,7 +76,7 @@ def score_task(
                 questions,
                 [prediction.answer if prediction else "" for prediction in predictions],
                 generated=vocabulary is None,
-                wups="wups" in reader_of(corpus.dataset.name).metrics,
+                wups="wups" in corpus.dataset.metrics,
                 models=model_metrics,
                 device=str(where),
             )

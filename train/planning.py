@@ -40,7 +40,7 @@ def plan_run(
     corpus = Corpus(cache, manifest, dataset, [named.get(kind, kind) for kind in kinds])
     require_questions(corpus, skip_missing)
     _require_frames(config.frames, corpus)
-    videos = corpus.videos.with_frames(config.frames)
+    videos = config.visible(corpus.videos)
     config = head_class.sized(config, corpus.usable("train"), videos, given)
     for name in config.derived:  # it may be repeated, as by one who trains again with a run's settings
         if name in given and given[name] not in (getattr(usual, name), getattr(config, name)):
@@ -97,7 +97,9 @@ def _require_frames(frames: int, corpus: Corpus) -> None:
     held = {kind: max(videos.lengths(kind, corpus.usable("train"))) for kind in videos.frame_kinds}
     longest = max(held, key=held.__getitem__)
     if frames > held[longest]:
+        spec = videos.specs[longest]
+        more = f", or first extract with --frames {frames}" if "frames" in spec.settings else ""
         raise ReelError(
-            f"frames={frames} is more than the {held[longest]} rows a video of {videos.specs[longest]}: "
-            f"give --set frames={held[longest]} or less, or first extract more, as with --frames {frames}"
+            f"frames={frames} is more than the {held[longest]} rows a video of {spec}: "
+            f"give --set frames={held[longest]} or less{more}"
         )

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
-from reelqa.cache.advice import extract_command
+from reelqa.cache.advice import extract_command, plugin_reminder
 from reelqa.common.datasets import read_questions
 from reelqa.common.errors import ReelError
 from reelqa.common.files import write_bytes
 from reelqa.common.progress import note
-from reelqa.common.records import Question
+from reelqa.common.records import Question, answer_key
 
 from .data.asked_videos import AskedVideos
 from .data.corpus import Corpus
@@ -34,6 +34,7 @@ def run_corpus(run: Run, cache: FeatureCache, dataset: str | None = None) -> Cor
     for spec in run.features:
         if not cache.fitting(manifest, spec.id, data.clips):
             remedy = f"Run `{extract_command(cache.path, manifest.name, manifest.root, like=run.folder)}`."
+            remedy += plugin_reminder(run.features)
             if spec.imported:
                 remedy = f"They were imported for {spec.settings['imported']['dataset']}, and serve no other set."
             raise ReelError(f"{run.folder} needs {spec}, and {cache.path} has none for {manifest.name}. {remedy}")
@@ -60,9 +61,12 @@ def calibrated(
     candidates: Sequence[str] = (),
 ) -> list[Prediction]:
     """Predictions with calibrated confidence. Among given candidates, probabilities are relative to each other."""
-    thinned = videos.with_frames(head.config.frames)
-    predictions = head.predict(without_answers(questions), thinned, run.decoding(decoding), candidates)
+    visible = head.config.visible(videos)
+    predictions = head.predict(without_answers(questions), visible, run.decoding(decoding), candidates)
     if candidates:
+        allowed = set(map(answer_key, candidates))
+        if any(answer_key(prediction.answer) not in allowed for prediction in predictions):
+            raise ReelError(f"the {run.head} head of {run.folder} does not choose among given candidates")
         return predictions
     calibration = Calibration(*run.calibration or ())
     return [replace(prediction, candidates=calibration.apply(prediction.candidates)) for prediction in predictions]

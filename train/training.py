@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from reelqa.cache import FeatureCache
 from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
-from reelqa.common.files import TEMPORARY
+from reelqa.common.files import TEMPORARY, json_digest
 from reelqa.common.progress import note
 from reelqa.common.ranks import current_rank
 from reelqa.common.records import Question, is_correct
@@ -29,6 +29,7 @@ from .planning import plan_run, refuse_unused, require_questions
 from .prediction import without_answers
 from .runs.folder import claimed, is_vacant, taken
 from .runs.frozen import store_frozen
+from .runs.plugin_head import source_digest, witness
 from .runs.record import Run
 from .runs.resuming import latest_unfinished, require_same_task, resumed_config
 from .scoring.calibration import Calibration
@@ -76,7 +77,7 @@ def train(
         label = f"{corpus.manifest.folder.parent.name}-{head}"
         own_folder = on_first(lambda: _claim(folder, label, earlier, held))
         torch.manual_seed(config.seed)
-        questions, videos = corpus.usable("train"), corpus.videos.with_frames(config.frames)
+        questions, videos = corpus.usable("train"), config.visible(corpus.videos)
         start = TrainingStart(questions, videos, where, given, resumed=earlier.folder if earlier else None)
         model = HEADS[head].create(config, start)
         if not any(weight.requires_grad for weight in model.backbone.parameters()):
@@ -91,6 +92,7 @@ def train(
             questions_digest=corpus.questions_digest(),
             data_digest=corpus.digest(),
             skip_missing=skip_missing,
+            head_source=_head_source(head, earlier),
         )
         on_first(lambda: _begin(run, model, corpus))
         try:
@@ -101,6 +103,14 @@ def train(
             raise
         with StopRequest() as request:
             return _complete(run, model, examples, corpus, log, request)
+
+
+def _head_source(head: str, earlier: Run | None) -> str | None:
+    source = None if HEADS.is_built_in(head) else source_digest(HEADS[head])
+    if earlier and earlier.head_source != source:
+        note(f"The code of the head {head} has changed since {earlier.folder} began, which goes on with the new code.")
+        return json_digest([earlier.head_source, source])  # it is a seed of neither
+    return source
 
 
 def _earlier_run(folder: Path | None, head: str | None, resume: bool) -> Run | None:
@@ -156,7 +166,7 @@ class _Validation:
 
     def __init__(self, model: Head, corpus: Corpus, request: StopRequest) -> None:
         self._model, self._request = model, request
-        self._videos = corpus.videos.with_frames(model.config.frames)
+        self._videos = model.config.visible(corpus.videos)
         self._questions = corpus.usable("val")
         self._best_predictions: list[Prediction] = []
         self.best_score = -1.0
@@ -198,7 +208,10 @@ def _complete(run: Run, model: Head, examples: Examples, corpus: Corpus, log: Lo
     def finish() -> Run:
         unchanged = frozen_weights(model)
         frozen = store_frozen(unchanged, run.folder, corpus.cache.path) if unchanged else None
-        finished = run.save(history=history, calibration=list(validate.calibration()), frozen=frozen)
+        trained = replace(run, history=history, calibration=list(validate.calibration()), frozen=frozen)
+        finished = trained.save(
+            witness=None if HEADS.is_built_in(run.head) else witness(trained.load("cpu"), run.features)
+        )
         for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
             leftover.unlink(missing_ok=True)
         return finished

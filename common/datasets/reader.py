@@ -82,6 +82,7 @@ class Reader:
             notes=self.notes + overlaps(questions, keys),
             aliases={alias: id for alias, id in self.aliases.items() if id in clips},
             faults=self.faults,
+            metrics=self.metrics,
             contents=contents,
             moved=moved,
             unnamed=sorted(clip.path for id, clip in self.found.items() if id not in clips),

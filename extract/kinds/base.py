@@ -6,7 +6,7 @@ Nothing here or in a built-in kind imports torch until a network is loaded, so a
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -51,6 +51,11 @@ class Kind(ABC):
                 f"{spec} was made by revision {spec.settings.get('revision')} of the kind {spec.kind}, "
                 f"and the features of this one, {self.revision}, differ. Extract them anew, and train again."
             )
+        if added := [option.name for option in fields(self.defaults) if option.name not in (*spec.settings, "model")]:
+            raise ReelError(
+                f"{spec} was made before the kind {spec.kind} had the option {added[0]}. "
+                "Give the plug-in as it was then, or extract anew and train again."
+            )
         self.spec, self.settings = spec, spec.settings
 
     @classmethod
@@ -83,9 +88,15 @@ class Kind(ABC):
 
     def weights(self) -> Path:
         """The file that made this spec's features."""
-        file = self.find_model(self.spec.origin).weights
+        kind, origin = self.spec.kind, self.spec.origin
+        if os.path.isabs(origin) and not os.path.exists(origin):
+            raise ReelError(
+                f"the {kind} model {origin} does not exist. If it has moved, give its new place: "
+                f"to `extract` as --set {kind}.model=PLACE, or to `ask` and `serve` as --weights {kind}=PLACE."
+            )
+        file = self.find_model(origin).weights
         if weights_hash(file) != self.settings["weights"]:
-            raise ReelError(f"{file} is not the model that made the {self.spec.kind} features: its SHA-256 differs")
+            raise ReelError(f"{file} is not the model that made the {kind} features: its SHA-256 differs")
         return file
 
 

@@ -12,7 +12,7 @@ from reelqa.common.spacing import spread, uniform_indices
 
 SUBTITLES, METADATA, BOXES = "subtitles", "visual metadata", "boxes"
 SIDE_INPUTS = {SUBTITLES: "subtitles", METADATA: "people", BOXES: "people"}  # each with the clip's field that holds it
-MOST_SHOWN = 16
+MOST_SHOWN = BLANK_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,11 @@ class Videos:
         thinned = {kind: partial(_thinned, self.rows[kind], count) for kind in self.frame_kinds if count}
         return replace(self, rows={**self.rows, **thinned})
 
+    def blinded(self) -> "Videos":
+        """All alike: the same rows of zeros, and no people or subtitles."""
+        clips = {id: Clip(id, clip.path) for id, clip in self.clips.items()}
+        return Videos(clips, self.specs, {kind: partial(_blank, spec) for kind, spec in self.specs.items()})
+
     def frames_shown(self, clip_ids: Sequence[str]) -> int:
         """How many frames stand for a video in an explanation: one for each row of the first kind, up to a limit."""
         rows = [self.count(kind, clip_ids) for kind in self.frame_kinds[:1]]
@@ -79,6 +84,11 @@ def side_inputs_of(clips: Collection[Clip]) -> set[str]:
         BOXES: any(person.box for person in people),
     }
     return {name for name in held if held[name]}
+
+
+def _blank(spec: FeatureSpec, clip: str) -> Rows:
+    steps = np.arange(0 if spec.per_person else BLANK_ROWS, dtype=np.int32)
+    return Rows(np.zeros((len(steps), spec.dim), np.float16), steps, steps.astype(np.float32))
 
 
 def _thinned(rows_of: Callable[[str], Rows], count: int, clip: str) -> Rows:

@@ -8,6 +8,7 @@ from reelqa.common.errors import ReelError
 from reelqa.common.limits import MAX_FRAMES
 from reelqa.common.records import Dataset
 from reelqa.common.settings import Settings, positive
+from reelqa.train.data.videos import Videos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,10 @@ class LoopConfig(Settings):
 
     def with_rows(self, rows: Mapping[str, int]) -> Self:
         return replace(self, rows=",".join(f"{kind}:{count}" for kind, count in rows.items()))
+
+    def visible(self, videos: Videos) -> Videos:
+        """What the head gets of the videos. It is applied outside the head, so that it holds for every one."""
+        return videos.blinded() if self.blind else videos.with_frames(self.frames)
 
     def capped(self, name: str, most: int, reason: str, given: Collection[str]) -> Self:
         """Lower a recipe's value to `most`, but refuse a user's. `reason` follows "more than"."""

@@ -17,6 +17,7 @@ from reelqa.train.heads import HEADS, Head
 from reelqa.train.migration import upgraded_record
 
 from .frozen import load_frozen
+from .plugin_head import agrees, witness
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +31,12 @@ class Run:
     questions_digest: str
     data_digest: str
     skip_missing: bool
+    head_source: str | None = None  # for a plug-in, the hash of its code
     # These are set when training has finished:
     history: list[dict[str, Any]] | None = None
     calibration: list[float] | None = None
     frozen: str | None = None  # the hash of its file of frozen weights, if it has one
+    witness: list[float] | None = None  # for a plug-in, what it answered about a made-up video
     scored_digest: str | None = field(default=None, compare=False)  # its `model_digest` in an earlier format
 
     @classmethod
@@ -102,5 +105,11 @@ class Run:
         frozen = load_frozen(self.folder, self.frozen) if self.frozen else {}
         weights = frozen | load_tensors(self.folder / WEIGHTS)
         head = self.head_class.restore(config, self.folder, self.specs)
-        set_weights(head, weights, f"{self.folder} does not fit the head {self.head} as it is now")
+        misfit = f"{self.folder} does not fit the head {self.head} as it is now"
+        set_weights(head, weights, misfit)
+        if self.witness and not changes and not agrees(witness(head.eval(), self.features), self.witness):
+            raise ReelError(
+                f"{misfit}: with the same weights, it answers otherwise than when it was trained. "
+                "Give the plug-in as it was then, or train a new run."
+            )
         return head.to(pick_device(device)).eval()

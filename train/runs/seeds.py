@@ -20,7 +20,7 @@ def _identity(run: Run, ignored: Collection[str]) -> str:
     settings = settings_without(run, ignored)
     if os.path.isdir(folder := os.path.expanduser(settings.get("language_model", ""))):
         settings["language_model"] = os.path.realpath(folder)
-    return json_digest([run.head, settings, sorted(spec.id for spec in run.features), run.data_digest])
+    return json_digest([run.head, run.head_source, settings, sorted(spec.id for spec in run.features), run.data_digest])
 
 
 def _family(run: Run, decoding: str | None) -> str:

@@ -41,7 +41,7 @@ class QuestionBatches(Examples):
 
     def shortened(self) -> list[bool]:
         """Whether each question lost tokens, or its video rows."""
-        read = {} if self.config.blind else self.config.rows_by_kind
+        read = {} if self.config.blind else self.config.rows_by_kind  # a scene's blank rows are no loss
         thinned = {
             clip_ids
             for clip_ids in {question.clip_ids for question in self.questions}
@@ -66,5 +66,5 @@ class QuestionBatches(Examples):
         """They are read from the mapped shards for each batch, so the cache may be larger than memory."""
         values = torch.empty(len(items), count, self.videos.specs[kind].dim, dtype=torch.float16, pin_memory=self.gpu)
         for rows, item in zip(values.numpy(), items, strict=True):
-            rows[:] = 0 if self.config.blind else self.videos.fixed(kind, self.questions[item].clip_ids, count)
+            rows[:] = self.videos.fixed(kind, self.questions[item].clip_ids, count)
         return values

@@ -62,8 +62,6 @@ class VocabularyConfig(LoopConfig):
 
     def _rows_to_read(self, kind: str, questions: Sequence[Question], videos: Videos) -> int:
         """As many as the longest training video has."""
-        if self.blind:
-            return USUAL_ROWS
         spec, lengths = videos.specs[kind], videos.lengths(kind, questions)
         longest = max(lengths)
         if self.frames:
