@@ -146,9 +146,10 @@ def test_a_causal_model_gives_the_librarys_loss_and_answers(tmp_path, model_type
     head, questions = generator_on(folder, videos), questions_about(videos)[:6]
     assert head.config.max_positions == settings.get("sliding_window", 128)
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    start = head.tokenizer.convert_tokens_to_ids("<|endoftext|>" if model_type == "gpt2" else ":")
     examples, loss = head.examples(questions, videos), 0
     for prompt in examples.prompts:
-        embedded = plain_inputs(head, videos, prompt, [0, *prompt.target])
+        embedded = plain_inputs(head, videos, prompt, [start, *prompt.target])
         labels = torch.tensor([[-100] * (embedded.shape[1] - len(prompt.target)) + prompt.target])
         loss += reference(inputs_embeds=embedded, labels=labels).loss.item() * len(prompt.target)
     [step] = examples.steps(np.random.default_rng(0))
@@ -159,7 +160,7 @@ def test_a_causal_model_gives_the_librarys_loss_and_answers(tmp_path, model_type
         expected = []
         for prompt in head._prompts(questions[:3], videos):
             [ids] = reference.generate(
-                inputs_embeds=plain_inputs(head, videos, prompt, [0]), max_new_tokens=6, **options
+                inputs_embeds=plain_inputs(head, videos, prompt, [start]), max_new_tokens=6, **options
             )
             expected.append(head.tokenizer.decode(ids, skip_special_tokens=True).strip())
         assert [prediction.answer for prediction in head.predict(questions[:3], videos, decoding)] == expected

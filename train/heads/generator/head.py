@@ -133,7 +133,7 @@ class GeneratorHead(Head):
             prompts=prompts,
             videos=videos,
             story=self.story,
-            start=self.tokenizer.eos_token_id,
+            start=self.backbone.answer_start,
             batch_size=self.config.batch_size,
             batch_tokens=self.config.batch_tokens,
             accumulate=self.config.accumulate,

@@ -4,6 +4,7 @@ B is the batch, L the positions, D the width.
 """
 
 import inspect
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,6 +85,11 @@ class CausalLanguageModel(nn.Module):
         """The token that its tokenizer puts before every text, if any. Llama and Gemma read badly without it."""
         start = self.tokenizer.bos_token_id
         return [start] if self.tokenizer.encode("a")[:1] == [start] and not self.is_gpt2 else []
+
+    @cached_property
+    def answer_start(self) -> int:
+        """GPT-2's is its end token. Later models learned to forget all before that token, so they get a colon."""
+        return self.tokenizer.eos_token_id if self.is_gpt2 else loading.tokenize(self.tokenizer, [":"])[0][-1]
 
     @property
     def relative_size(self) -> float:
