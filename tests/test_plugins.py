@@ -385,3 +385,16 @@ def test_a_bare_head_is_blind_when_it_is_told_to_be_and_cannot_pass_over_candida
     assert len({answerer.ask(f"test{number}", "what").confidence for number in range(4)}) == 1
     with pytest.raises(ReelError, match="does not choose among given candidates"):
         answerer.ask("test0", "what", candidates=["cat", "dog"])
+
+
+def test_a_head_that_answers_at_random_or_cannot_be_restored_loses_no_run(toy):
+    noisy = BARE_HEAD.replace("COLOURS[n], p)", "COLOURS[n], p * random.uniform(0.1, 1))")
+    Path("noisy.py").write_text(f"import random{noisy}")
+    load_plugin("noisy.py")
+    assert evaluate(train("bare", cache=toy.cache), cache=toy.cache)["accuracy"] == 50
+    forget_plugins()
+    Path("faulty.py").write_text(BARE_HEAD.replace("specs: cls(config)", "specs: 1 / 0"))
+    load_plugin("faulty.py")
+    with pytest.raises(ZeroDivisionError):
+        train("bare", out="kept", cache=toy.cache)
+    assert Run.open("kept").history

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from .planning import plan_run, refuse_unused, require_questions
 from .prediction import without_answers
 from .runs.folder import claimed, is_vacant, taken
 from .runs.frozen import store_frozen
-from .runs.plugin_head import source_digest, witness
+from .runs.plugin_head import repeatable_witness, source_digest
 from .runs.record import Run
 from .runs.resuming import latest_unfinished, require_same_task, resumed_config
 from .scoring.calibration import Calibration
@@ -208,13 +208,13 @@ def _complete(run: Run, model: Head, examples: Examples, corpus: Corpus, log: Lo
     def finish() -> Run:
         unchanged = frozen_weights(model)
         frozen = store_frozen(unchanged, run.folder, corpus.cache.path) if unchanged else None
-        trained = replace(run, history=history, calibration=list(validate.calibration()), frozen=frozen)
-        finished = trained.save(
-            witness=None if HEADS.is_built_in(run.head) else witness(trained.load("cpu"), run.features)
-        )
+        finished = run.save(history=history, calibration=list(validate.calibration()), frozen=frozen)
         for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
             leftover.unlink(missing_ok=True)
-        return finished
+        if HEADS.is_built_in(run.head):
+            return finished
+        # Only now, so that a fault in a plug-in's `restore` costs no training.
+        return finished.save(witness=repeatable_witness(finished.load("cpu"), run.features))
 
     return on_first(finish)
 

@@ -53,5 +53,11 @@ def witness(head: Head, specs: list[FeatureSpec]) -> list[float] | None:
     return np.log(np.maximum(probabilities, 1e-30)).tolist()
 
 
+def repeatable_witness(head: Head, specs: list[FeatureSpec]) -> list[float] | None:
+    """None for a head that answers at random, whose run could otherwise never be opened again."""
+    first = witness(head, specs)
+    return first if first and agrees(witness(head, specs), first) else None
+
+
 def agrees(found: list[float] | None, recorded: list[float]) -> bool:
     return found is not None and len(found) == len(recorded) and np.allclose(found, recorded, 1e-3, TOLERANCE)
