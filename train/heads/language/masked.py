@@ -113,20 +113,8 @@ class MaskedLanguageModel(nn.Module):
         return self
 
     def forward(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
-        """[B, L] to [B, L, D]. `lower` is the frozen layers' output, if that is stored.
-
-        On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it.
-        """
-        if ids.is_cuda or mask.float().mean() > DENSE:
-            return self._run(ids, mask, lower)
-        groups = []
-        for start in range(0, len(ids), GROUP):
-            rows = slice(start, start + GROUP)
-            length = int(mask[rows].sum(1).max())
-            part = rows, slice(length)
-            words = self._run(ids[part], mask[part], None if lower is None else lower[part])
-            groups.append(F.pad(words, (0, 0, 0, ids.shape[1] - length)))
-        return torch.cat(groups)
+        """[B, L] to [B, L, D]. `lower` is the frozen layers' output, if that is stored."""
+        return _in_groups(self._run, ids, mask, *([] if lower is None else [lower]))
 
     def _run(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
         visible = mask[:, None, None] if self.is_roberta else mask.long()
@@ -167,7 +155,7 @@ class MaskedLanguageModel(nn.Module):
         self._stored_positions += sum(lengths)
         for items in cut(range(len(new)), lengths, lambda count, _: count <= 128):
             ids, mask = self.padded([new[item] for item in items])
-            for item, hidden in zip(items, self.lower(ids, mask), strict=True):
+            for item, hidden in zip(items, _in_groups(self.lower, ids, mask), strict=True):
                 self._stored[new[item]] = hidden[: lengths[item]]
             advance(len(items))
         return True
@@ -215,6 +203,19 @@ class MaskedLanguageModel(nn.Module):
             lower = self.lower(ids, mask).where(mask[..., None], 0)
             return agree(self._run(ids, mask, lower)[mask], self._run(ids, mask)[mask])
         return False
+
+
+def _in_groups(run: Callable[..., Tensor], ids: Tensor, mask: Tensor, *others: Tensor) -> Tensor:
+    """On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it."""
+    if ids.is_cuda or mask.float().mean() > DENSE:
+        return run(ids, mask, *others)
+    groups = []
+    for start in range(0, len(ids), GROUP):
+        rows = slice(start, start + GROUP)
+        length = int(mask[rows].sum(1).max())
+        words = run(*(tensor[rows, :length] for tensor in (ids, mask, *others)))
+        groups.append(F.pad(words, (0, 0, 0, ids.shape[1] - length)))
+    return torch.cat(groups)
 
 
 def _layers_of(model: Any) -> tuple[nn.Module, ...]:
