@@ -48,7 +48,7 @@ def make_video(path: Path, codec: str, width: int, height: int, count: int, rate
         path.parent.mkdir(parents=True, exist_ok=True)
         with av.open(path, "w") as container:
             stream = container.add_stream(codec, rate, options=options, width=width, height=height)
-            stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+            stream.codec_context.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
             for pixels in scenery(width, height, count):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
             container.mux(stream.encode())

@@ -38,9 +38,9 @@ def refill(tensors, file):
 def make_inputs(folder):
     """The options for `extract`."""
     (folder / "data/shot").mkdir(parents=True)
-    for number in range(5):
+    for number in range(5):  # uncompressed, since the key is of the bytes and PNG encoders differ
         blocks = np.random.RandomState(number).randint(256, size=(9, 13, 3), dtype=np.uint8)
-        Image.fromarray(blocks.repeat(10, 0).repeat(10, 1)).save(folder / f"data/shot/{number}.png")
+        Image.fromarray(blocks.repeat(10, 0).repeat(10, 1)).save(folder / f"data/shot/{number}.bmp")
     (folder / "data/shot.people.csv").write_text("time,left,top,right,bottom\n0,5,5,70,60\n1,60,-9,140,80\n")
     clip, boxes = make_clip(folder / "clip"), make_timm(folder / "boxes", "resnet50")
     for file in clip / "open_clip_model.safetensors", boxes / "model.safetensors":

@@ -60,10 +60,10 @@ def write_video(
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file, av.open(file, "w", muxer, options=muxer_options) as container:
         stream = container.add_stream(codec, rate, options=(H264 if codec == "libx264" else {}) | (options or {}))
-        (stream.height, stream.width, _), stream.pix_fmt = frames[0].shape, pixel_format
-        stream.codec_context.thread_count = 1
+        encoder = stream.codec_context
+        (encoder.height, encoder.width, _), encoder.pix_fmt, encoder.thread_count = frames[0].shape, pixel_format, 1
         for name, value in codec_fields.items():
-            setattr(stream.codec_context, name, value)
+            setattr(encoder, name, value)
         if matrix:
             a, b, c, d = (value << 16 for value in matrix)
             stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30])

@@ -106,6 +106,6 @@ def _signs_of_life(path: Path, video: int, tick: Callable[[], None]) -> np.ndarr
     with open_container(path) as container:
         for packet in container.demux([video, *(stream.index for stream in container.streams.audio)]):
             tick()
-            if packet.dts is not None and (packet.stream.index != video or not packet.size):
+            if packet.dts is not None and (packet.stream_index != video or not packet.size):
                 moments.append(packet.dts * float(packet.time_base))
     return np.sort(moments)

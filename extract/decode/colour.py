@@ -1,7 +1,6 @@
 """From a decoder's frame to what a player shows: colour, HDR, transparency, rotation, mirroring and pixel aspect."""
 
 import threading
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -38,7 +37,7 @@ class Converter:
         self._reformatter = VideoReformatter()
         self._matrix: np.ndarray | None = None
 
-    def __call__(self, frame: av.VideoFrame, pixel_aspect: Fraction | None) -> Picture:
+    def __call__(self, frame: av.VideoFrame, pixel_aspect: av.AVRational) -> Picture:
         pixels = self._rgb(frame)
         width, height = max(round(frame.width * (pixel_aspect or 1)), 1), frame.height
         check_frame_size(width, height)

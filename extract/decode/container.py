@@ -33,7 +33,7 @@ def open_container(path: Path) -> Iterator[InputContainer]:
     # Opened by descriptor, so that FFmpeg sees no name: content alone decides the format.
     with open(os.open(path, os.O_RDONLY), "rb") as file:
         try:
-            container = av.open(file, "r", options=OPEN_OPTIONS, metadata_errors="ignore")
+            container = av.open(file, "r", options=OPEN_OPTIONS)
         except av.FFmpegError as error:
             raise ReelError(f"not a video in a supported format, or cut short ({error.strerror})") from error
         with container:
@@ -58,7 +58,7 @@ def choose_stream(container: InputContainer, path: Path) -> av.VideoStream:
     frames: Counter[int] = Counter()
     with open_container(path) as probe:  # `container` must stay at its first packet, and not every format can seek
         for packet in islice(probe.demux([stream.index for stream in streams]), PROBED_PACKETS):
-            frames[packet.stream.index] += bool(packet.size)
+            frames[packet.stream_index] += bool(packet.size)
             if frames[streams[0].index] == MOVING_FRAMES:
                 break
     return max(streams, key=lambda stream: min(frames[stream.index], MOVING_FRAMES))
