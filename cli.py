@@ -85,13 +85,20 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 PATH = click.Path(path_type=Path)
-DATASETS = "tgif, msvd, msrvtt, dramaqa, activitynet, nextqa, or any other name for your own set."
+DATASETS = (
+    "tgif, tgif-action, tgif-transition, tgif-count, msvd, msrvtt, dramaqa, dramaqa-mc, activitynet, nextqa, "
+    "nextqa-mc, or any other name for your own set."
+)
 run_argument = click.argument("run", type=PATH)
 cache_option = click.option("--cache", type=PATH, help="[default: $REELQA_CACHE, else the user's cache folder]")
 device_option = click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 cached_dataset = click.option("--dataset", help="A data set in the cache. Optional where there is only one.")
 other_dataset = click.option("--dataset", help="A data set in the cache.  [default: the run's own]")
-split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test, else val]")
+split_option = click.option(
+    "--split",
+    type=click.Choice(["train", "val", "test", "folds"]),
+    help="[default: a run's folds, else test, else val]",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 skip_option = click.option("--skip-missing", is_flag=True, help="Go on without the videos that have no features.")
 decoding_option = click.option("--decoding", help="For gpt2 runs: greedy, beam or nucleus.  [default: greedy]")
@@ -137,15 +144,21 @@ def load_answerer(run: Path, device: str, cache: Path | None, weights: dict[str,
     return Answerer.load(run, device, cache, weights | {kind: place for kind, place in places.items() if place})
 
 
-def show_scores(run: Path, **given: Any) -> dict[str, Any]:
+def show_scores(run: Path, dataset: str | None = None, **given: Any) -> dict[str, Any]:
+    """On each of these sets, by default the run's own. Returns the last one's."""
+    from reelqa.cache import FeatureCache
     from reelqa.common.ranks import current_rank
     from reelqa.extract import sample_frames
-    from reelqa.train import evaluate
+    from reelqa.train import Run, evaluate
+    from reelqa.train.planning import dataset_names
     from reelqa.train.scoring.scores import describe
 
-    metrics = evaluate(run, frames=sample_frames, **given)
-    if current_rank().number == 0:
-        click.echo(f"{describe(metrics)}\n\nReport: {run / metrics['folder'] / 'report.html'}")
+    names = dataset_names(dataset, FeatureCache(given["cache"])) or list(Run.open(run).datasets)
+    for name in names:
+        metrics = evaluate(run, dataset=name, frames=sample_frames, **given)
+        title = f"{metrics['dataset']}, " if len(names) > 1 else ""
+        if current_rank().number == 0:
+            click.echo(f"{title}{describe(metrics)}\n\nReport: {run / metrics['folder'] / 'report.html'}")
     return metrics
 
 
@@ -189,7 +202,9 @@ def extract(**given: Any) -> None:
 
 @main.command()
 @click.option("--head", help="diffusion, classifier, gpt2 or a plug-in's.  [default: diffusion]")
-@cached_dataset
+@click.option("--dataset", help="A data set in the cache, or several with commas. Optional where there is only one.")
+@click.option("--from", "from_run", type=PATH, metavar="RUN", help="Begin with this run's weights and answers.")
+@click.option("--folds", type=int, help="Score every video by cross-validation, and then train on all.")
 @click.option("--out", type=PATH, help="The run's folder.  [default: a new one under runs/]")
 @click.option("--recipe", help="default or paper.  [default: default]")
 @click.option(
@@ -234,6 +249,9 @@ def evaluate(**given: Any) -> None:
 @click.argument("video")
 @click.argument("questions", nargs=-1, required=True)
 @click.option("--candidates", callback=commas, help="Choose among these answers, with commas.")
+@click.option("--option", "options", multiple=True, help="The same, one at a time: for sentences.")
+@click.option("--start", help="Ask about the span from here: seconds, or m:ss.")
+@click.option("--end", help="Likewise.  [default: the video's end]")
 @click.option("--subtitles", type=PATH, help="SRT or WebVTT, for a gpt2 run.")
 @click.option("--metadata", type=PATH, help="A table of people and boxes, for a gpt2 run.")
 @click.option("--plot", type=PATH, help="Draw the last question's denoising steps to this PNG, SVG or PDF.")
@@ -241,27 +259,36 @@ def evaluate(**given: Any) -> None:
 def ask(video: str, questions: tuple[str, ...], plot: Path | None, as_json: bool, **given: Any) -> None:
     """Answer questions about a video file, a folder of frames or a cached video's id."""
     asked = {name: given.pop(name) for name in ("candidates", "subtitles", "metadata", "decoding")}
+    asked["candidates"] += given.pop("options")
+    span = {name: given.pop(name) for name in ("start", "end")}
     answerer = load_answerer(**given)
-    answers = answerer.ask_many(video, questions, **asked)
+    answers = answerer.ask_many(video, questions, **asked, **span)
     click.echo(json.dumps([a.as_json() for a in answers], indent=1) if as_json else "\n".join(map(str, answers)))
     if plot:
         from reelqa.infer.plot import plot_trace, save_plot
 
-        trace = answerer.explain(video, questions[-1], asked["candidates"])
-        save_plot(plot_trace(questions[-1], trace, answerer.frames(video)), plot)
+        trace = answerer.explain(video, questions[-1], asked["candidates"], **span)
+        save_plot(plot_trace(questions[-1], trace, answerer.frames(video, **span)), plot)
 
 
 @main.command()
 @run_argument
-@click.argument("questions", type=PATH)
-@click.option("--out", type=PATH, help="A new .jsonl or .csv file.  [default: JSON Lines on stdout]")
+@click.argument("questions", type=PATH, required=False)
+@click.option("--videos", type=PATH, metavar="FOLDER", help="Where the videos are, at any depth. It extracts them.")
+@click.option("--split", type=click.Choice(["train", "val", "test"]), help="The data set's own, in place of a file.")
+@click.option("--out", type=PATH, help="A new .jsonl, .csv or .xlsx file.  [default: JSON Lines on stdout]")
+@click.option("--format", type=click.Choice(["dramaqa"]), help="One JSON object from question id to option, from 0.")
 @options(other_dataset, decoding_option, skip_option, cache_option, device_option)
 def predict(**given: Any) -> None:
-    """Answer a file of questions about cached videos."""
-    from reelqa.train.prediction import json_lines, predict
+    """Answer a file of questions, or one of a data set's splits."""
+    from reelqa.infer import predict
+    from reelqa.train.answer_files import writer_for
 
     rows = predict(**given)
-    click.echo(f"Wrote {len(rows):,} answers to {given['out']}\n" if given["out"] else json_lines(rows), nl=False)
+    if given["out"]:
+        click.echo(f"Wrote {len(rows):,} answers to {given['out']}")
+    else:
+        click.echo(writer_for(None, given["format"])(rows), nl=False)
 
 
 @main.command()

@@ -15,6 +15,7 @@ from materials import TINY_VIT, copies, make_video, notes, random_clip, samples,
 
 from reelqa.cache import FeatureCache, Rows
 from reelqa.common.datasets import read_dataset
+from reelqa.common.records import Clip
 from reelqa.extract import Crop, UniformFrames
 from reelqa.extract.decode.video import DecodeOptions
 from reelqa.extract.kinds import make_spec
@@ -78,7 +79,7 @@ def decoding(setup: Setup) -> Iterator[Row]:
     samplers = {"clip": UniformFrames(count=16, crop=Crop(size=224))}
 
     def ours(path: Path) -> None:
-        decode(str(path), samplers, (), lambda message: None, DecodeOptions())
+        decode(str(path), [(Clip("", ""), samplers)], lambda message: None, DecodeOptions())
 
     def in_order(path: Path) -> None:
         np.stack([crop(frame) for frame in sixteen_frames(path)])

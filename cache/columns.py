@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
-from reelqa.common.records import Box, Clip, Person, Question, Seen, Subtitle
+from reelqa.common.records import Box, Clip, Person, Question, Seen, Span, Subtitle
 
 ByField = Mapping[str, Iterable[Any]]
 
@@ -12,6 +12,12 @@ ByField = Mapping[str, Iterable[Any]]
 def as_columns(records: Sequence[Any]) -> dict[str, Sequence[Any]]:
     """Of named tuples of one type."""
     return dict(zip(records[0]._fields, zip(*records, strict=True), strict=True)) if records else {}
+
+
+def questions_as_columns(questions: Sequence[Question]) -> ByField:
+    """Without the fields that no question uses."""
+    columns = as_columns(questions)
+    return {name: values for name, values in columns.items() if name not in Question._field_defaults or any(values)}
 
 
 def clips_as_columns(clips: Sequence[Clip]) -> ByField:
@@ -28,7 +34,8 @@ def clips_from(columns: ByField) -> list[Clip]:
 
 
 def questions_from(columns: ByField) -> list[Question]:
-    return _records(Question, columns, other_answers=tuple, levels=tuple, shots=tuple)
+    tuples = dict.fromkeys(("other_answers", "levels", "shots", "options"), tuple)
+    return _records(Question, columns, span=lambda times: times and Span(*times), **tuples)
 
 
 def videos_from(columns: ByField) -> dict[str, Seen]:

@@ -18,7 +18,8 @@ class Description:
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each file that was read
     clips: list[Clip] = field(default_factory=list)
     former: list[Clip] = field(default_factory=list)  # those that no question names any more, as they last were
-    unnamed: list[str] = field(default_factory=list)  # this and the next two are as in `Dataset`
+    unnamed: list[str] = field(default_factory=list)  # this and the next three are as in `Dataset`
     aliases: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
+    spellings: dict[str, str] = field(default_factory=dict)
     questions: list[Question] = field(default_factory=list)

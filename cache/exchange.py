@@ -10,11 +10,11 @@ import numpy as np
 import xxhash
 
 from reelqa.common.clip_files import find_clip
-from reelqa.common.datasets import reader_of, video_names
+from reelqa.common.datasets import reader_of, usual_folder, video_names
 from reelqa.common.datasets.videos import VideoNames, stem, without_extension
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.limits import MAX_IMPORTED_VALUES
-from reelqa.common.records import Clip, Dataset
+from reelqa.common.records import SPAN_MARK, Clip, Dataset
 
 from .advice import how_to_get
 from .array_files import SUFFIXES, TORCH, StoredArray, open_arrays, write_arrays
@@ -33,11 +33,12 @@ def export_features(cache: FeatureCache, dataset: str | None, kind: str, out: Pa
         raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
     manifest = cache.manifest(dataset)
     found = manifest.dataset()
-    features = cache.select(manifest, kind, found.clips)
-    videos = [video for video in found.clips if video in features]
-    if (lacking := sorted(found.clips.keys() - set(videos))) and not skip_missing:
+    features = cache.select(manifest, kind, found.all_clips)
+    asked = [clip.id for clip in found.asked_clips()]
+    videos = [video for video in asked if video in features]
+    if (lacking := sorted(set(asked) - set(videos))) and not skip_missing:
         raise ReelError(
-            f"features are missing for {len(lacking):,} of the {len(found.clips):,} videos of {found.name} "
+            f"features are missing for {len(lacking):,} of the {len(asked):,} videos of {found.name} "
             f"({first_few(lacking)}). {how_to_get(cache.path, found.name, found.root, [features.spec])} "
             "Or export the others with --skip-missing."
         )
@@ -81,12 +82,12 @@ def import_features(
         raise ReelError(f"{kind!r} cannot name a kind of feature: give clip, i3d or another lower-case word")
     if not source.exists():
         raise ReelError(f"{source}: no such file or folder")
-    root = data or Path("data", dataset)
+    root = data or usual_folder(dataset)
     if data is None and not root.is_dir() and any(m.name == dataset for m in cache.manifests()):
         root = cache.manifest(dataset).root
     manifest = cache.manifest_of(dataset, root)
     with open_arrays(source) as stored:
-        found, names = _match(manifest, root, stored, source)
+        found, names = _match_clips(manifest, root, stored, source)
         arrays = {video: stored[name] for video, name in sorted(names.items())}
         _check_sizes(source, arrays, cache.path)
         content, dim = _survey(source, arrays)
@@ -103,13 +104,29 @@ def import_features(
                     values = _as_rows(array)
                     writer.add(imported_key(video), Rows(values, np.arange(len(values)), np.arange(len(values))))
             writer.publish()
-            recorded.note_stored(spec, arrays)
+            recorded.note_stored(spec, (found.all_clips[clip] for clip in arrays))
     lines = [f"Imported {len(names):,} videos as {spec}."]
     if unused := len(stored) - len(names):
         lines.append(f"{unused:,} more are not in {dataset}.")
-    if lacking := sorted({*found.missing_videos(), *found.clips} - names.keys()):
+    if lacking := sorted({*found.missing_videos(), *(clip.id for clip in found.asked_clips())} - names.keys()):
         lines.append(f"It lacks {len(lacking):,} videos of {dataset} ({first_few(lacking)}).")
     return " ".join(lines)
+
+
+def _match_clips(manifest: Manifest, root: Path, names: Iterable[str], source: Path) -> tuple[Dataset, dict[str, str]]:
+    """As `_match`, where a name may also be a span's, as `export` writes it."""
+    endings: dict[str, list[str]] = {}
+    for name in names:
+        video, mark, times = name.partition(SPAN_MARK)
+        endings.setdefault(video, []).append(mark + times)
+    found, matched = _match(manifest, root, endings, source)
+    named = {video + ending: name + ending for video, name in matched.items() for ending in endings[name]}
+    known = {clip: name for clip, name in named.items() if clip in found.all_clips}
+    if known.keys().isdisjoint(asked := [clip.id for clip in found.asked_clips()]):
+        raise ReelError(
+            f"{source} has no span of {found.name}: imported rows cannot be cut, so name them like {asked[0]}"
+        )
+    return found, known
 
 
 def _match(manifest: Manifest, root: Path, names: Iterable[str], source: Path) -> tuple[Dataset, dict[str, str]]:

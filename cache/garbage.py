@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reelqa.common.errors import first_few
 from reelqa.common.files import TEMPORARY
+from reelqa.common.records import Clip
 
 from .advice import command
 from .feature_set import RECEIPT, SET_ASIDE, FeatureSet
@@ -23,11 +24,11 @@ def _needed_keys(manifest: Manifest, found: FeatureSet) -> set[str]:
     if found.spec.imported:
         return set(found.index) if found.spec.settings["imported"]["dataset"] == manifest.ref else set()
     needed = set(manifest.log.kept)
-    for video, latest in manifest.videos.items():
-        people = manifest.known_clips[video].people if video in manifest.known_clips else ()
-        earlier = [seen for seen, _ in reversed(manifest.log.replaced.get(video, ()))]
-        for seen in (latest, *earlier):
-            needed.add(key := feature_key(found.spec, seen.key, people))
+    clips = {video: Clip(video, "") for video in manifest.videos} | manifest.known_clips | manifest.all_clips
+    for clip in (clip for clip in clips.values() if clip.video in manifest.videos):
+        earlier = [seen for seen, _ in reversed(manifest.log.replaced.get(clip.video, ()))]
+        for seen in (manifest.videos[clip.video], *earlier):
+            needed.add(key := feature_key(found.spec, seen.key, clip))
             if key in found:
                 break
     return needed

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 
 from reelqa.common.files import json_digest
-from reelqa.common.records import Person
+from reelqa.common.records import Clip, Person, Span
 
 from .spec import FeatureSpec
 
 
-def feature_key(spec: FeatureSpec, content: str, people: Sequence[Person] = ()) -> str:
-    """The hash of the video's content. Where the rows are of people, it also covers their boxes."""
-    return box_key(content, people) if spec.per_person else content
+def feature_key(spec: FeatureSpec, content: str, clip: Clip) -> str:
+    """The hash of the video's content. It also covers any span and, where the rows are of people, their boxes."""
+    shown = span_key(content, clip.span)
+    return box_key(shown, clip.people) if spec.per_person else shown
+
+
+def span_key(content: str, span: Span | None) -> str:
+    return json_digest([span.clip_id(content)]) if span else content
 
 
 def box_key(content: str, people: Sequence[Person]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reelqa.common.records import Seen
+from reelqa.common.records import SPAN_MARK, Seen
 
 Origins = dict[str, str | None]  # a video's id now -> its id at some earlier time; None for a place that was left since
 
@@ -18,7 +18,7 @@ class Log:
     splits: dict[str, str] = field(default_factory=dict)  # by id
     successors: dict[str, str] = field(default_factory=dict)  # by an id that a video had, the one that it has now
     checked: dict[str, int] = field(default_factory=dict)  # by key, the latest decoder that gives what the first gave
-    kept: set[str] = field(default_factory=set)  # keys of boxes that have since been changed or taken away
+    kept: set[str] = field(default_factory=set)  # keys of boxes and spans that have since been changed or taken away
     # By id, what the video was before it was replaced and the split that it then had, the oldest first:
     replaced: dict[str, list[tuple[Seen, str | None]]] = field(default_factory=dict)
     stored: dict[str, set[str]] = field(default_factory=dict)  # by feature set, the ids known to have had rows in it
@@ -27,13 +27,15 @@ class Log:
     _origins: dict[str | None, Origins] = field(default_factory=lambda: {None: {}})  # by import; None for the start
 
     def add(self, part: Mapping[str, Any]) -> None:
+        changed = set()
         for video, seen in part.get("videos", {}).items():
             before = self.videos.get(video)
             if before and before.key != seen.key:
                 self.replaced.setdefault(video, []).append((before, self.splits.get(video)))
-                for videos in self.stored.values():
-                    videos.discard(video)
+                changed.add(video)
             self.videos[video] = seen
+        for clips in self.stored.values() if changed else ():
+            clips -= changed | {clip for clip in clips if clip.rpartition(SPAN_MARK)[0] in changed}
         if part.get("format") == 1:
             self.without_receipts.update(part["videos"])
         else:

@@ -10,12 +10,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from reelqa.common.content import Contents
-from reelqa.common.datasets import READERS, EmptyFolder, History, read_dataset, reader_of
+from reelqa.common.datasets import READERS, EmptyFolder, History, read_dataset, reader_of, relatives, usual_folder
 from reelqa.common.datasets.splits import splits_by_video
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.files import NewerFormat, is_readable
 from reelqa.common.progress import note
-from reelqa.common.records import Clip, Dataset, Seen
+from reelqa.common.records import Clip, Dataset, Seen, with_spans
 
 from .advice import extract_command
 from .data_folder import DataFolder
@@ -94,8 +94,9 @@ class Manifest:
         """The videos whose content, as it is now, the log does not have, and that have no imported features."""
         unknown = {video: clip for video, clip in self.known_clips.items() if not self.contents.remembered(clip)}
         imported = set()
+        clips = with_spans(unknown, () if self.fault else self.description.questions)
         for found in open_feature_sets(self.cache)[0] if unknown else ():
-            imported |= {video for video, key in self.keys(found.spec, unknown, {}).items() if key in found.index}
+            imported |= {clips[id].video for id, key in self.keys(found.spec, clips, {}).items() if key in found.index}
         return sorted(unknown.keys() - imported)
 
     @cached_property
@@ -141,7 +142,7 @@ class Manifest:
     @cached_property
     def root(self) -> Path:
         """Where the folder was recorded, unless it has since become `data/NAME` of the current one."""
-        recorded, usual = self.data_folder.recorded_root, Path("data", self.name)
+        recorded, usual = self.data_folder.recorded_root, usual_folder(self.name)
         return usual.resolve() if not self.data_folder.is_at(recorded) and self.has_moved_to(usual) else recorded
 
     @property
@@ -152,6 +153,11 @@ class Manifest:
     @cached_property
     def clips(self) -> dict[str, Clip]:
         return {clip.id: clip for clip in self.description.clips}
+
+    @cached_property
+    def all_clips(self) -> dict[str, Clip]:
+        """With the spans."""
+        return with_spans(self.clips, self.description.questions)
 
     @cached_property
     def known_clips(self) -> dict[str, Clip]:
@@ -178,10 +184,23 @@ class Manifest:
         before = Description() if self.fault else self.description
         if before.reader:  # without its plug-in, the folder would be read as a user's own set
             READERS.find(before.reader, needed_by=root)
-        dataset = read_dataset(self.name, root, {**(stand_ins or {}), **self.known_clips}, self._history(before))
+        known, history = dict(stand_ins or {}), self._history(before)
+        for relative in self._relatives(root):  # what one has hashed is not hashed again, and may have been deleted
+            known |= {id: clip for id, clip in relative.known_clips.items() if id in relative.videos}
+            history = replace(history, videos={**relative.videos, **history.videos})
+        dataset = read_dataset(self.name, root, known | self.known_clips, history)
         if gone := [name for name in before.sources if not os.path.lexists(root / name)]:
             dataset.notes.append(f"Read before, and now gone: {first_few(gone)}. The videos' features are kept.")
         return dataset
+
+    def _relatives(self, root: Path) -> list["Manifest"]:
+        """Those of the other tasks of a published set, in the same folder."""
+        found = []
+        for name in relatives(self.name):
+            for other in map(Manifest, sorted((self.cache / "datasets" / name).glob("*/"))):
+                with suppress(ReelError):
+                    found += [other] if other.has_moved_to(root) else []
+        return found
 
     def _history(self, before: Description) -> History:
         replaced = [
@@ -218,6 +237,7 @@ class Manifest:
             sources=list(self.description.sources),
             aliases=self.description.aliases,
             faults=self.description.faults,
+            spellings=self.description.spellings,
             metrics=tuple(self.description.metrics or reader_of(self.name).metrics),  # formats 1 and 2 do not say
         )
 
@@ -257,7 +277,7 @@ class Manifest:
 
     def recognise(self, clips: Mapping[str, Clip]) -> dict[str, Seen]:
         """What each clip is now, as far as that is a recorded video. One that was only touched is hashed just once."""
-        now = self.contents.recognise(clips.values())
+        now = self.contents.recognise(clip for clip in clips.values() if not clip.span)
         rehashed = (video for video, seen in now.items() if seen != self.videos.get(video, seen))
         if touched := {video: now[video] for video in rehashed if now[video].key == self.videos[video].key}:
             self._log_if_writable({"videos": touched})
@@ -295,7 +315,7 @@ class Manifest:
                 f"{self.root} is not the folder that {self.ref} was extracted from, and its {changed[0]} differs. "
                 + self.remedy(self.root)
             )
-        if not os.path.isdir(self.root) and os.path.isdir(usual := Path("data", self.name)):
+        if not os.path.isdir(self.root) and os.path.isdir(usual := usual_folder(self.name)):
             note(
                 f"Using {self.ref} as it was recorded from {self.root}, which is not here, and not {usual}. "
                 f"For that folder: {self.remedy(usual)} Then give --dataset {self.name}."
@@ -309,7 +329,9 @@ class Manifest:
     def keys(self, spec: FeatureSpec, clips: Mapping[str, Clip], seen: Mapping[str, Seen]) -> dict[str, str]:
         """The key that each clip's rows have in a feature set, if it holds them."""
         if not spec.imported:
-            return {id: feature_key(spec, seen[id].key, clip.people) for id, clip in clips.items() if id in seen}
+            known = {id: clip for id, clip in clips.items() if clip.video in seen}
+            return {id: feature_key(spec, seen[clip.video].key, clip) for id, clip in known.items()}
         if spec.settings["imported"]["dataset"] != self.ref:
             return {}
-        return {video: imported_key(id) for video in clips if (id := self.log.id_at_import(video, spec.id))}
+        then = ((clip, self.log.id_at_import(clip.video, spec.id)) for clip in clips.values())
+        return {clip.id: imported_key(clip.span.clip_id(id) if clip.span else id) for clip, id in then if id}

@@ -13,7 +13,7 @@ from typing import Any
 from reelqa.common.errors import ReelError
 from reelqa.common.files import check_format, digest, is_readable, write_bytes
 
-from .columns import as_columns, clips_as_columns, clips_from, questions_from, videos_from
+from .columns import as_columns, clips_as_columns, clips_from, questions_as_columns, questions_from, videos_from
 from .folders import list_names, make_folder
 from .migration import upgraded_part
 from .spec import FORMAT
@@ -93,7 +93,7 @@ class PartWriter:
 def encode_part(content: dict[str, Any]) -> bytes:
     stored = {"format": FORMAT, **content}
     if "questions" in content:
-        stored["questions"] = as_columns(content["questions"])
+        stored["questions"] = questions_as_columns(content["questions"])
         stored["clips"] = clips_as_columns(content["clips"])
         stored["former"] = clips_as_columns(content["former"])
     elif videos := content.get("videos"):

@@ -12,7 +12,7 @@ from reelqa.common.records import Clip, Dataset, Seen
 
 from .description import Description
 from .feature_set import FeatureSet
-from .keys import box_key
+from .keys import box_key, span_key
 from .manifest import Manifest
 from .parts import PartWriter, encode_part, mend_part
 from .spec import DECODING, FeatureSpec
@@ -54,6 +54,7 @@ class ManifestWriter:
             unnamed=dataset.unnamed,
             aliases=dataset.aliases,
             faults=dataset.faults,
+            spellings=dataset.spellings,
             questions=dataset.questions,
         )
         for part in manifest.parts():
@@ -62,7 +63,7 @@ class ManifestWriter:
         parts = manifest.parts("questions")
         if manifest.fault or not parts or digest(encode_part(vars(description))) not in parts[-1].name:
             self._pending["moved"] |= dataset.moved
-            self._pending["kept"] |= dict.fromkeys(self._outdated_box_keys(dataset), True)
+            self._pending["kept"] |= dict.fromkeys(self._outdated_keys(dataset), True)
             self.flush()  # first, since they cannot be told from the new description
             PartWriter(manifest.folder, "questions").write(vars(description))
         if not manifest.parts("videos"):  # even with nothing to say, so that a manifest without one has lost it
@@ -74,14 +75,18 @@ class ManifestWriter:
         is_recorded = not manifest.fault and manifest.description.root
         return manifest.data_folder.first_root if is_recorded else str(dataset.root.resolve())
 
-    def _outdated_box_keys(self, dataset: Dataset) -> Iterator[str]:
-        """The keys of the boxes that the new description no longer has."""
-        log = self.manifest.log
-        for id, clip in self.manifest.known_clips.items():
-            is_unchanged = id in dataset.clips and dataset.clips[id].people == clip.people
-            if not is_unchanged and id in log.videos and any(person.box for person in clip.people):
-                versions = [log.videos[id], *(seen for seen, _ in log.replaced.get(id, ()))]
-                yield from (box_key(seen.key, clip.people) for seen in versions)
+    def _outdated_keys(self, dataset: Dataset) -> Iterator[str]:
+        """The keys of the spans and boxes that the new description no longer has."""
+        manifest, log = self.manifest, self.manifest.log
+        for id, clip in (manifest.known_clips | ({} if manifest.fault else manifest.all_clips)).items():
+            is_unchanged = id in dataset.all_clips and dataset.all_clips[id].people == clip.people
+            if is_unchanged or clip.video not in log.videos:
+                continue
+            for seen in log.videos[clip.video], *(seen for seen, _ in log.replaced.get(clip.video, ())):
+                if clip.span and id not in dataset.all_clips:
+                    yield span_key(seen.key, clip.span)
+                if any(person.box for person in clip.people):
+                    yield box_key(span_key(seen.key, clip.span), clip.people)
 
     def path(self, clip: Clip) -> str:
         return self._contents.path(clip)
@@ -109,10 +114,11 @@ class ManifestWriter:
     def note_checked(self, content: str) -> None:
         self._pending["checked"][content] = DECODING
 
-    def note_stored(self, spec: FeatureSpec, videos: Iterable[str]) -> None:
-        """These videos have rows in a feature set, so that `verify` can miss them."""
-        noted = self.manifest.log.stored.get(spec.id, set()) - self._rehashed
-        if not spec.per_person and (new := sorted(set(videos) - noted)):  # a box key changes with its boxes too
+    def note_stored(self, spec: FeatureSpec, clips: Iterable[Clip]) -> None:
+        """These clips have rows in a feature set, so that `verify` can miss them."""
+        noted = self.manifest.log.stored.get(spec.id, set())
+        new = sorted(clip.id for clip in clips if clip.id not in noted or clip.video in self._rehashed)
+        if new and not spec.per_person:  # a box key changes with its boxes too
             self._pending["stored"][spec.id] = new
 
     def note_if_dropped(self, features: FeatureSet) -> None:

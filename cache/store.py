@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import numpy as np
 
+from reelqa.common.datasets import usual_folder
 from reelqa.common.errors import ReelError
 from reelqa.common.files import NewerFormat
 from reelqa.common.progress import note
@@ -91,7 +92,7 @@ class FeatureCache:
         """The sets that hold any of a data set's videos as they are now: all, or those of a kind, id or model."""
         sets, faults = open_feature_sets(self.path)
         named = sets if name is None else sets_named(sets, name)
-        clips = manifest.clips if clips is None else clips
+        clips = manifest.all_clips if clips is None else clips
         seen = manifest.recognise(clips) if named else {}
         fitting = []
         for found in named:
@@ -171,7 +172,7 @@ class FeatureCache:
                 f"{held}{hidden}Run `{first}` first, or give another --cache."
             )
         if len(named) > 1 and len({manifest.name for manifest in named}) == 1:
-            named = _likely_meant(named, self.manifest_of(named[0].name, Path("data", named[0].name)))
+            named = _likely_meant(named, self.manifest_of(named[0].name, usual_folder(named[0].name)))
         if len(named) > 1:
             names = [manifest.name for manifest in named]
             choices = "".join(
@@ -191,7 +192,7 @@ class FeatureCache:
 
     def read_dataset(self, name: str, root: Path | str | None = None) -> Dataset:
         """Read the folder `root` (default `data/NAME`) as `extract` does: its videos keep their recorded splits."""
-        root = Path("data", name) if root is None else Path(root).expanduser()
+        root = usual_folder(name) if root is None else Path(root).expanduser()
         self._last_read = self.manifest_of(name, root)
         return self._last_read.read_folder(root)
 

@@ -27,7 +27,7 @@ def contents(cache: FeatureCache) -> dict[str, Any]:
             "features": {
                 found.spec.id: count
                 for found in sets
-                if (count := len(Features(found, manifest.keys(found.spec, manifest.clips, manifest.videos))))
+                if (count := len(Features(found, manifest.keys(found.spec, manifest.all_clips, manifest.videos))))
             },
         }
         for manifest in manifests

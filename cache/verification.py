@@ -98,8 +98,8 @@ def _lost_without_trace(found: FeatureSet, manifests: list[Manifest]) -> Iterato
     """The videos that had rows here, and of which no file knows: as after a copy of the cache that was cut short."""
     known = _known_keys(found)
     for manifest in manifests if not (found.unreadable or found.damaged) else ():
-        stored = manifest.log.stored.get(found.spec.id, set()) & manifest.clips.keys()
-        keys = manifest.keys(found.spec, {video: manifest.clips[video] for video in stored}, manifest.videos)
+        stored = manifest.log.stored.get(found.spec.id, set()) & manifest.all_clips.keys()
+        keys = manifest.keys(found.spec, {video: manifest.all_clips[video] for video in stored}, manifest.videos)
         if names := sorted(video for video, key in keys.items() if key not in known):
             yield f"{found.folder}: shards are missing.{_effect(manifest, found, names)}"
 
@@ -111,7 +111,7 @@ def _effect(manifest: Manifest, found: FeatureSet, names: list[str]) -> str:
 
 def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]]:
     videos: dict[str, list[str]] = {}
-    for video, key in manifest.keys(found.spec, manifest.clips, manifest.videos).items():
+    for video, key in manifest.keys(found.spec, manifest.all_clips, manifest.videos).items():
         videos.setdefault(key, []).append(video)
     return videos
 

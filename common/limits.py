@@ -6,7 +6,8 @@ MAX_FRAME_PIXELS = 8192 * 8192
 MAX_VIDEO_BYTES = 256 * 2**30
 MAX_TEXT_FILE_BYTES = 2**30
 MAX_UPLOAD_BYTES = 2 * 2**30
-MAX_QUESTION_CHARS = 2000
+MAX_QUESTION_CHARS = 2000  # and an option's
+MAX_OPTIONS = 100  # of one question in a file
 MAX_FRAMES = 1024  # sampled from a video, or read of it by a head that chooses from a vocabulary
 MAX_IMPORTED_VALUES = 2**27  # in one video's array: twelve hours of I3D
 

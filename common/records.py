@@ -1,12 +1,20 @@
 """What a data set is made of, whatever files it came from."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from unicodedata import normalize
 
 SPLITS = ("train", "val", "test")
 FOLDER_FPS = 3  # a folder of frames is a video at this rate, as DramaQA's are
+TIME_SLACK = 1e-3  # containers round timestamps to milliseconds
+SPAN_MARK = "#t="  # between a video's id and a span's times, as in a web address
+COUNTS = range(1, 11)  # the answers to a question of the form "count"
+
+Form = Literal["open", "options", "count"]  # of a question
 
 
 class Box(NamedTuple):
@@ -35,13 +43,45 @@ class Subtitle(NamedTuple):
     text: str
 
 
+class Span(NamedTuple):
+    """Seconds from a video's first frame."""
+
+    start: float
+    end: float | None = None  # None is the video's end
+
+    def clip_id(self, video: str) -> str:
+        times = (f"{time:.3f}".rstrip("0").rstrip(".") for time in self if time is not None)
+        return f"{video}{SPAN_MARK}{','.join(times)}"
+
+
 class Clip(NamedTuple):
-    """A video file or a folder of frames, with people and subtitles in time order."""
+    """A video file, a folder of frames or a span of either, with people and subtitles in time order."""
 
     id: str
     path: str  # below the data set's folder, with forward slashes
     people: tuple[Person, ...] = ()
     subtitles: tuple[Subtitle, ...] = ()
+    span: Span | None = None
+
+    @property
+    def video(self) -> str:
+        """The id of the whole video."""
+        return self.id.rpartition(SPAN_MARK)[0] if self.span else self.id
+
+    def during(self, span: Span) -> "Clip":
+        """A span as a clip of its own, whose times count from its start."""
+        start, end = span.start, float("inf") if span.end is None else span.end
+        people = tuple(
+            person._replace(time=max(person.time - start, 0.0))
+            for person in self.people
+            if start <= person.time + TIME_SLACK < end
+        )
+        subtitles = tuple(
+            line._replace(start=max(line.start - start, 0.0), end=min(line.end, end) - start)
+            for line in self.subtitles
+            if line.start < end and (line.end > start or line.start >= start)
+        )
+        return Clip(span.clip_id(self.id), self.path, people, subtitles, span)
 
 
 class Seen(NamedTuple):
@@ -60,25 +100,56 @@ class Question(NamedTuple):
     text: str
     answer: str | None = None
     type: str = ""
-    other_answers: tuple[str, ...] = ()  # further references, for WUPS
+    other_answers: tuple[str, ...] = ()  # that are right too
     levels: tuple[str, ...] = ()  # further groups to score by, such as "memory 2" and "logic 3"
     shots: tuple[str, ...] = ()  # a scene's clips, in order
+    options: tuple[str, ...] = ()  # to choose from, in the file's order; the answers are among them
+    span: Span | None = None  # the part of the video that it is about
+    is_count: bool = False  # its answer is one of COUNTS, and a near miss is better than a far one
+
+    @property
+    def form(self) -> Form:
+        return "options" if self.options else "count" if self.is_count else "open"
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return () if self.answer is None else (self.answer, *self.other_answers)
+
+    @property
+    def video_ids(self) -> tuple[str, ...]:
+        """The whole videos behind it."""
+        return self.shots or (self.video,)
 
     @property
     def clip_ids(self) -> tuple[str, ...]:
-        return self.shots or (self.video,)
+        """What a head reads for it: the span, the scene's shots or the video."""
+        return (self.span.clip_id(self.video),) if self.span else self.video_ids
+
+    def accepts(self, prediction: str | None) -> bool:
+        return any(is_correct(prediction, answer) for answer in self.answers)
+
+    @property
+    def particulars(self) -> tuple[object, ...]:
+        """What it has beyond a video, a text and one answer. Most have nothing."""
+        fields = self.other_answers, self.options, self.span, self.is_count
+        return fields if any(fields) else ()
+
+    def as_hashed(self) -> tuple[object, ...]:
+        """Without the last three fields where they are unused, so that the digests in earlier runs still hold."""
+        return self if self.particulars else self[:-3]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     name: str
     root: Path
-    clips: dict[str, Clip]  # those that the questions name, or every video where there are no questions
+    clips: dict[str, Clip]  # whole videos: those that the questions name, or all where there are no questions
     questions: list[Question]
     sources: list[str]  # every question, mapping, subtitle and metadata file read, below `root`
     notes: list[str] = field(default_factory=list)  # what the user should know, a sentence each
     aliases: dict[str, str] = field(default_factory=dict)  # the set's own other names for its videos -> their ids
     faults: dict[str, str] = field(default_factory=dict)  # why some clip lacks its "subtitles" or its "people"
+    spellings: dict[str, str] = field(default_factory=dict)  # of the answers that its files do not write in lower case
     reader: str = field(default="", compare=False)  # its name in READERS, if it has one
     metrics: tuple[str, ...] = field(default=(), compare=False)  # that its reader asks for beside accuracy
     # What the reading found out about the folder, for the cache to remember:
@@ -86,12 +157,29 @@ class Dataset:
     moved: dict[str, str] = field(default_factory=dict, compare=False)  # a video's id -> the id that it had before
     unnamed: list[str] = field(default_factory=list, compare=False)  # the paths of the videos that no question names
 
+    @cached_property
+    def all_clips(self) -> dict[str, Clip]:
+        return with_spans(self.clips, self.questions)
+
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions if question.split == name]
 
     def missing_videos(self) -> list[str]:
         """Videos that questions name and the folder lacks."""
-        return sorted({q.video for q in self.questions if not all(clip in self.clips for clip in q.clip_ids)})
+        return sorted({q.video for q in self.questions if not all(clip in self.clips for clip in q.video_ids)})
+
+    def asked_clips(self) -> list[Clip]:
+        """Those that need features. A video whose questions are all about spans needs none as a whole."""
+        cut = {question.video for question in self.questions if question.span}
+        whole = {id for question in self.questions if not question.span for id in question.video_ids} if cut else ()
+        return [clip for id, clip in self.all_clips.items() if id not in cut or id in whole]
+
+
+def with_spans(videos: Mapping[str, Clip], questions: Iterable[Question]) -> dict[str, Clip]:
+    """The videos, and each distinct span of them that a question is about."""
+    asked = dict.fromkeys((q.video, q.span) for q in questions if q.span and q.video in videos)
+    spans = (videos[video].during(span) for video, span in asked)
+    return {**videos, **{clip.id: clip for clip in spans}}
 
 
 def normalise_answer(answer: str) -> str:
@@ -102,6 +190,12 @@ def normalise_answer(answer: str) -> str:
 def answer_key(answer: str) -> str:
     """The one rule for answers: two are the same if their keys are. A final full stop makes no difference either."""
     return normalise_answer(answer).rstrip(" .")
+
+
+def word_f1(prediction: str, answer: str) -> float:
+    """Exact match for one-word answers, and still informative for sentences."""
+    said, wanted = (Counter(answer_key(text).split()) for text in (prediction, answer))
+    return 2 * (said & wanted).total() / max(said.total() + wanted.total(), 1)
 
 
 def is_correct(prediction: str | None, answer: str | None) -> bool:

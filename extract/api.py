@@ -119,7 +119,7 @@ def _require_inputs(dataset: Dataset, kinds: Iterable[str]) -> None:
     if not dataset.clips:
         raise _no_videos(dataset)
     for kind in kinds:
-        if KINDS[kind].per_person and not any(person.box for clip in dataset.clips.values() for person in clip.people):
+        if KINDS[kind].per_person and not any(person.box for clip in dataset.asked_clips() for person in clip.people):
             raise ReelError(
                 f"{dataset.root}: the data set has no boxes, so it can have no {kind} features. Leave {kind} out of "
                 "--features, or put VIDEO.people.csv beside each video, with the columns time, left, top, right and "

@@ -14,23 +14,26 @@ from reelqa.cache import FeatureCache, Rows
 from reelqa.common.content import stamp
 from reelqa.common.datasets import clip_beside, read_people, read_subtitles
 from reelqa.common.datasets.files import tidy
+from reelqa.common.datasets.times import make_span
 from reelqa.common.errors import ReelError
 from reelqa.common.limits import check_question
 from reelqa.common.progress import note
-from reelqa.common.records import Clip, Person, Question
+from reelqa.common.records import Clip, Person, Question, Span
 from reelqa.common.spacing import spread, uniform_indices
 from reelqa.extract import Extractor
 from reelqa.extract.decode.frames import chosen_frames
 from reelqa.train import Run
+from reelqa.train.answers import calibrated, lacking_inputs, run_corpus
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.videos import SIDE_INPUTS, Videos
+from reelqa.train.heads.answering import as_shown
 from reelqa.train.heads.base import Candidate, Trace
-from reelqa.train.prediction import calibrated, lacking_inputs, run_corpus
 
 REMEMBERED_VIDEOS = 16
 OPTIONS = {"subtitles": "--subtitles", "people": "--metadata"}  # that fill each of a clip's fields
 
 Location = Path | str
+Time = float | str | None  # seconds, or m:ss
 
 
 @dataclass(frozen=True)
@@ -94,17 +97,21 @@ class Answerer:
         decoding: str | None = None,
         subtitles: Location | None = None,
         metadata: Location | None = None,
+        start: Time = None,
+        end: Time = None,
     ) -> list[Answer]:
-        """With `candidates`, choose among those. `subtitles` and `metadata` replace the files beside the video."""
+        """With `candidates`, choose among those options. With `start` or `end`, the questions are about that span.
+
+        `subtitles` and `metadata` replace the files beside the video.
+        """
         for number, text in enumerate(questions, 1):
             check_question(text, f"question {number}")
-        candidates = list(dict.fromkeys(filter(None, map(tidy, candidates))))
         with self._lock:
-            subject = self._subject(video, subtitles, metadata)
+            subject = self._subject(video, make_span(start, end, str(video)), subtitles, metadata)
             if lacking := self._lacking(subject):
                 note(f"{self.run.folder} was trained with {' and '.join(lacking)}, which {video} lacks.")
-            asked = [subject.blank._replace(text=tidy(text)) for text in questions]
-            predictions = calibrated(self.run, self.head, asked, subject.videos, decoding, candidates)
+            asked = [self._question(subject, text, candidates) for text in questions]
+            predictions = calibrated(self.run, self.head, asked, subject.videos, decoding)
         for question, prediction in zip(asked, predictions, strict=True):
             if prediction.shortened:
                 note(f"The input for {question.text[:40]!r} was shortened to fit the model.")
@@ -113,31 +120,38 @@ class Answerer:
             for text, made in zip(questions, predictions, strict=True)
         ]
 
-    def explain(self, video: Location, question: str, candidates: Sequence[str] = ()) -> Trace:
+    def explain(
+        self, video: Location, question: str, candidates: Sequence[str] = (), *, start: Time = None, end: Time = None
+    ) -> Trace:
         """The likeliest answers' probabilities at each denoising step, and the attention on each frame."""
         if not self.head.explains:
             raise ReelError(f"{self.run.folder} is a {self.run.head} run, and has no denoising steps to plot")
         check_question(question, "the question")
         with self._lock:
-            subject = self._subject(video)
-            asked = subject.blank._replace(text=tidy(question))
+            subject = self._subject(video, make_span(start, end, str(video)))
+            asked, candidates = as_shown(self.head, self._question(subject, question, candidates))
             return self.head.explain(asked, subject.videos, candidates)
 
-    def frames(self, video: Location) -> np.ndarray | None:
+    def _question(self, subject: Subject, text: str, options: Sequence[str]) -> Question:
+        return self.run.as_asked(
+            subject.blank._replace(text=tidy(text), options=tuple(filter(None, map(tidy, options))))
+        )
+
+    def frames(self, video: Location, *, start: Time = None, end: Time = None) -> np.ndarray | None:
         """uint8 [up to 16, H, W, 3]: the frames that the head sees, or some of them.
 
         None for a cached video whose file is not at hand.
         """
         with self._lock:
-            videos, question, path = self._subject(video)
+            videos, question, path = self._subject(video, make_span(start, end, str(video)))
             if not path:
                 return None
             count, indices = videos.frames_shown(question.clip_ids), None
             kind = next(iter(videos.frame_kinds), None)
             if kind and not (videos.specs[kind].imported or self.head.config.blind):  # else rows name no frames
-                sources = videos.rows[kind](question.video).sources
+                sources = videos.rows[kind](question.clip_ids[0]).sources
                 indices = tuple(sources[spread(len(sources), count)].tolist())
-            return self._frames(path, count, indices, stamp(str(path)))
+            return self._frames(path, count, indices, question.span, stamp(str(path)))
 
     @property
     def side_files(self) -> list[str]:
@@ -149,11 +163,15 @@ class Answerer:
         """Raises ReelError where a new video's features cannot be made."""
         return Extractor(self.run.features, self._device, imported_rows=self.head.config.rows_by_kind)
 
-    def _extract(self, path: Path, people: tuple[Person, ...], version: tuple[int, int]) -> dict[str, Rows]:
+    def _extract(
+        self, path: Path, people: tuple[Person, ...], span: Span | None, version: tuple[int, int]
+    ) -> dict[str, Rows]:
         """`version` only keeps a changed file from being taken for the one remembered."""
-        return self.extractor.rows(path, people) if self.run.features else {}
+        return self.extractor.rows(path, people, span) if self.run.features else {}
 
-    def _subject(self, video: Location, subtitles: Location | None = None, metadata: Location | None = None) -> Subject:
+    def _subject(
+        self, video: Location, span: Span | None, subtitles: Location | None = None, metadata: Location | None = None
+    ) -> Subject:
         given = {"subtitles": subtitles, "people": metadata}
         for field, file in given.items():
             if file and field not in self.side_files:
@@ -162,7 +180,7 @@ class Answerer:
         if not os.path.exists(video):
             if subtitles or metadata:
                 raise ReelError(f"{video}: no such file. A cached video brings its own subtitles and metadata.")
-            return self._cached(str(video))
+            return self._cached(str(video), span)
         path = Path(video).absolute()
         beside = [field for field in self.side_files if not given[field]]
         clip = clip_beside(path, beside) if beside else Clip(path.name, path.name)
@@ -170,36 +188,51 @@ class Answerer:
             clip = clip._replace(subtitles=read_subtitles(Path(subtitles)))
         if metadata:
             clip = clip._replace(people=read_people(Path(metadata)))
-        rows = self._rows(path, clip.people, stamp(str(path)))
+        return self._from_file(path, clip, span)
+
+    def _from_file(self, path: Path, whole: Clip, span: Span | None) -> Subject:
+        clip = whole.during(span) if span else whole
+        rows = self._rows(path, clip.people, span, stamp(str(path)))
         videos = Videos(
             {clip.id: clip}, self.run.specs, {kind: {clip.id: found}.__getitem__ for kind, found in rows.items()}
         )
-        return Subject(self.head.config.visible(videos), Question("", "", clip.id, ""), path)
+        return Subject(self.head.config.visible(videos), Question("", "", whole.id, "", span=span), path)
 
-    def _cached(self, name: str) -> Subject:
+    def _cached(self, name: str, span: Span | None) -> Subject:
         unknown = f"{name}: no such file or folder, and no video of this name in {self.run.dataset}"
         try:
-            corpus = self._current_corpus(name)
+            corpus = self._current_corpus(name, span)
         except ReelError as error:
             raise ReelError(f"{unknown} ({error})") from error
         clips = corpus.dataset.clips
         video = corpus.find_video(name, corpus.dataset.name) or name
-        blank = corpus.with_shots(Question("", "", video, ""))
-        if not all(clip in clips for clip in blank.clip_ids):
+        blank = corpus.with_shots(Question("", "", video, "", span=span))
+        if not all(clip in clips for clip in blank.video_ids):
             raise ReelError(unknown)
-        if changed := [clip for clip in blank.clip_ids if corpus.has_changed(clip)]:
+        if span and blank.shots:
+            raise ReelError(f"{video} is a scene of several shots: give --start and --end with one of those")
+        if changed := [clip for clip in blank.video_ids if corpus.has_changed(clip)]:
             file = corpus.dataset.root / clips[changed[0]].path
             raise ReelError(f"{file} has changed since it was extracted. Give that path. Or: {corpus.how_to_extract()}")
         if not corpus.has_features(blank):
-            raise ReelError(f"{video} of {corpus.dataset.name} is not extracted. {corpus.how_to_extract()}")
+            is_cut = span or any(question.span for question in corpus.dataset.questions if question.video == video)
+            if is_cut and (path := corpus.file_of(video)):  # `extract` makes only the spans that its questions name
+                return self._from_file(path, clips[video], span)
+            remedy = (
+                f"Its file is needed: {corpus.dataset.root / clips[video].path}" if is_cut else corpus.how_to_extract()
+            )
+            raise ReelError(
+                f"{blank.clip_ids[0] if span else video} of {corpus.dataset.name} is not extracted. {remedy}"
+            )
         videos = self.head.config.visible(corpus.videos)
         return Subject(videos, blank, corpus.file_of(video) if video in clips else None)
 
-    def _current_corpus(self, name: str) -> Corpus:
+    def _current_corpus(self, name: str, span: Span | None) -> Corpus:
         """The one kept from earlier questions, unless it lacks this video as it is now: `extract` may have run."""
         if corpus := self._corpus:
-            blank = corpus.with_shots(Question("", "", corpus.names.find(name, corpus.dataset.name) or name, ""))
-            if corpus.has_features(blank) and not any(map(corpus.has_changed, blank.clip_ids)):
+            video = corpus.names.find(name, corpus.dataset.name) or name
+            blank = corpus.with_shots(Question("", "", video, "", span=span))
+            if corpus.has_features(blank) and not any(map(corpus.has_changed, blank.video_ids)):
                 return corpus
         self._corpus = run_corpus(self.run, self._cache)
         return self._corpus
@@ -209,6 +242,10 @@ class Answerer:
         return [f"{name} ({OPTIONS[SIDE_INPUTS[name]]})" for name in lacking]
 
 
-def _read_frames(path: Path, count: int, indices: tuple[int, ...] | None, version: tuple[int, int]) -> np.ndarray:
+def _read_frames(
+    path: Path, count: int, indices: tuple[int, ...] | None, span: Span | None, version: tuple[int, int]
+) -> np.ndarray:
     """Those at `indices`, or else `count` evenly spaced ones."""
-    return chosen_frames(path, lambda total: uniform_indices(total, count) if indices is None else np.array(indices))
+    return chosen_frames(
+        path, lambda total: uniform_indices(total, count) if indices is None else np.array(indices), span
+    )

@@ -126,7 +126,7 @@ def test_a_missing_or_wrong_folder_shows_the_layout(tmp_path, name):
         with pytest.raises(ReelError, match="Misnamed") as error:
             read_dataset(name, root)
         assert layout(name) in str(error.value)
-    assert default_features(name) == (("i3d", "boxes") if name == "dramaqa" else ("clip",))
+    assert default_features(name) == (("i3d", "boxes") if name.startswith("dramaqa") else ("clip",))
 
 
 def test_readers_import_nothing_heavy():

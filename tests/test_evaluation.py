@@ -19,8 +19,8 @@ from reelqa.cli import main
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Question
 from reelqa.train import Run, compare, evaluate, tables, train
+from reelqa.train.answers import run_corpus
 from reelqa.train.data.training_set import TrainingSet
-from reelqa.train.prediction import run_corpus
 from reelqa.train.scoring import report
 from reelqa.train.scoring.scores import describe, overlap
 

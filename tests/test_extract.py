@@ -28,11 +28,11 @@ from videos import decode_all, numbered, write_clips, write_folder, write_gif, w
 from reelqa.cache import FeatureCache, FeatureSpec, feature_set
 from reelqa.common.errors import ReelError
 from reelqa.common.ranks import Rank
-from reelqa.common.records import Box, Person
+from reelqa.common.records import Box, Clip, Person
 from reelqa.extract import Extractor, Summary, extract
 from reelqa.extract.kinds import kind_of
 from reelqa.extract.pipeline import fill_cache
-from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Signal
+from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Order, Signal
 from reelqa.extract.pipeline.model_runner import ModelRunner
 from reelqa.extract.pipeline.ranks import this_machine
 
@@ -309,7 +309,9 @@ def test_a_video_that_costs_an_nvdec_decoder_goes_to_the_cpu(clips, clip_model, 
     (tmp_path / "PyNvVideoCodec.py").write_text("import os; open(os.environ['CRASHED'], 'w'); os._exit(1)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CRASHED", str(tmp_path / "crashed"))
-    job = Job(str(write_video(tmp_path / "a.mp4", numbered(20))), [kind_of(clip_spec(clip_model))])
+    job = Job(
+        str(write_video(tmp_path / "a.mp4", numbered(20))), [Order(Clip("a", ""), [kind_of(clip_spec(clip_model))])]
+    )
     with closing(DecoderPool(0, 60)) as decoders:
         decoders.start(iter([job]))
         decoders.add_nvdec(0, 1)

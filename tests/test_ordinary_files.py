@@ -1,7 +1,6 @@
 """Files as spreadsheets, subtitle tools and other locales write them, and columns that are not read."""
 
 import datetime
-import json
 import os
 import time
 import tracemalloc
@@ -272,57 +271,10 @@ def test_dramaqa_episodes_may_be_named_by_links(tmp_path):
     assert f"{SCENE}_0078" in read_dataset("dramaqa", tmp_path).clips
 
 
-REFUSED = {
-    "multiple-choice": [
-        "A,B,C,D,label",
-        "A,B,C,D",
-        "answer,qid,type,a0,a1,a2,a3,a4",
-        "a1,a2,a3,a4,a5,answer",
-        "option 1,option 2,correct",
-        "Option A,Option B,answer",
-        "answer_a,answer_b,label",
-        "choices,answer",
-    ],
-    "time spans": ["answer,start,end", "answer,Start time (s)", "answer,end_frame", "answer,from,to"],
-    "several answers": ["answer,answer2", "answer 1,answer 2", "answer,other_answers", "answer,answers"],
-}
-
-
-@pytest.mark.parametrize("form", ["csv", "jsonl", "xlsx"])
-@pytest.mark.parametrize(("cause", "headings"), [(cause, one) for cause in REFUSED for one in REFUSED[cause]])
-def test_columns_of_another_task_are_refused(tmp_path, cause, headings, form):
-    header = ["video", "question", *headings.split(",")]
-    row = ["a", "why", *[0] * (len(header) - 2)]
-    path = tmp_path / f"mine.{form}"
-    if form == "xlsx":
-        path.write_bytes(workbook(Questions=[header, row]))
-    else:
-        text = f"{','.join(header)}\n{','.join(map(str, row))}"
-        path.write_text(text if form == "csv" else json.dumps(dict(zip(header, row, strict=True))))
-    with pytest.raises(ReelError, match=f"mine.{form}.*{cause}"):
-        read_dataset("mine", tmp_path)
-    with pytest.raises(ReelError, match=f"mine.{form}.*{cause}"):
-        read_questions(path, {})
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("mine.json", [{"video": "a", "q": "why", "answer": 1, "options": ["x", "y"]}], "multiple-choice"),
-        ("mine.json", [{"video": "a", "q": "why", "answers": ["x", "y"]}], "answers must be one text"),
-        ("mine.csv", HEAD + "a,why,\"['x', 'y']\"", "the answer is a list"),
-        ("mine.csv", "video,q,a,start\na,why,x,\na,why,x,3", "line 3: time spans"),
-    ],
-)
-def test_lists_and_late_values_are_refused(tmp_path, name, content, message):
-    with pytest.raises(ReelError, match=message):
-        read_dataset("mine", write(tmp_path, {name: content}))
-
-
-def test_columns_and_files_that_only_look_like_another_task_are_fine(tmp_path):
+def test_columns_and_files_that_only_look_like_another_form_are_fine(tmp_path):
     files = {
         "train.csv": "video,q,a,start,answer2,Timestamp\na,why,x,,,noon",
-        "old/train.csv": "video,question,A,B\na,why,x,y",
+        "old/train.csv": "video,question,answer,distractor\na,why,x,y",
         "scenes.csv": "video,start,end,label\na,1,2,x",
     }
     assert [q.answer for q in read_dataset("mine", write(tmp_path, files)).questions] == ["x"]
@@ -338,13 +290,6 @@ def test_every_column_that_is_not_read_is_named(tmp_path):
     assert "train.csv: split" in report
     assert "Columns not read in val.json: source." in report
     assert "Columns not read in test.xlsx: all of sheet Notes, Author, one without a heading." in report
-
-
-@pytest.mark.parametrize("name", ["nextqa-mc/val.csv", "tgif-other/Test_action_question.csv"])
-def test_real_multiple_choice_files_are_refused(tmp_path, real_data, name):
-    (tmp_path / "mine.csv").symlink_to(real_data / "annotations" / name)
-    with pytest.raises(ReelError, match="multiple-choice"):
-        read_dataset("mine", tmp_path)
 
 
 def test_a_file_to_predict_has_its_unread_columns_named(tmp_path, capsys):

@@ -85,7 +85,7 @@ def test_every_variant_gives_the_clean_questions(tmp_path, name):
         ("questions.csv", "video,question,answer,split\na,q,x,extra", "line 2: the split is 'extra'"),
         ("train.jsonl", json.dumps(RECORDS[0]) + "\n{oops", "line 2: not valid JSON"),
         ("train.json", [RECORDS[0], {"video": "a", "answer": "x"}], "record 2: the question is empty"),
-        ("train.json", [RECORDS[0] | {"answer": ["x"]}], "record 1: answer must be one text"),
+        ("train.json", [RECORDS[0] | {"question": ["x"]}], "record 1: question must be one text"),
         ("train.xlsx", "not a workbook", "not a readable Excel workbook"),
         ("train.xls", "", "save it as .xlsx"),
     ],
@@ -189,7 +189,7 @@ def test_other_files_do_not_stop_the_reading_and_a_likely_split_is_named(tmp_pat
 
 
 def test_a_table_for_another_task_does_not_stop_the_questions_beside_it(tmp_path):
-    files = {"questions.csv": HEAD + "a,q,x", "survey.csv": "video,question,option1,option2\na,q,x,y"}
+    files = {"questions.csv": HEAD + "a,q,x", "survey.csv": "video,question,distractor1,distractor2\na,q,x,y"}
     dataset = read_dataset("mine", write(tmp_path, files))
     assert dataset.sources == ["questions.csv"] and "survey.csv" in dataset.notes[0]
 

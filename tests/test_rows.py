@@ -12,8 +12,8 @@ from reelqa.cache.keys import feature_key
 from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
 from reelqa.train import QuestionDataset, train
+from reelqa.train.answers import run_corpus
 from reelqa.train.heads.diffusion.head import _in_parts
-from reelqa.train.prediction import run_corpus
 
 SPLITS = {"train": "abcd", "val": "e", "test": "f"}
 
@@ -40,7 +40,10 @@ def store_rows(root, counts, kind):
     with cache.recording(dataset) as manifest, cache.feature_set(spec).writer(manifest.flush) as writer:
         for video, values in features.items():
             steps = np.arange(len(values))
-            writer.add(feature_key(spec, manifest.identify(dataset.clips[video]), ()), Rows(values, steps, steps))
+            writer.add(
+                feature_key(spec, manifest.identify(dataset.clips[video]), dataset.clips[video]),
+                Rows(values, steps, steps),
+            )
 
 
 @pytest.fixture

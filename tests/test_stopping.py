@@ -128,7 +128,8 @@ def test_the_best_epoch_keeps_its_own_statistics_averaged_like_its_weights(paper
     monkeypatch.setattr(Stepper, "__call__", watched)
     marks = iter([10, 30, 20])
     monkeypatch.setattr(
-        "reelqa.train.training.TrainingLoop", lambda h, e, _, *rest: loop.TrainingLoop(h, e, lambda: next(marks), *rest)
+        "reelqa.train.training.TrainingLoop",
+        lambda h, e, _, *rest: loop.TrainingLoop(h, e, lambda _: next(marks), *rest),
     )
     shares = 0.75 ** torch.arange(7, -1, -1)  # two epochs of four steps, and a horizon of one epoch
     stored = weights(train(out=tmp_path / "run", **paper).folder)[name]
@@ -214,7 +215,8 @@ def test_an_unfinished_run_of_format_1_resumes_with_its_own_architecture(tmp_pat
     shutil.copytree(stored.folder, folder, ignore=shutil.ignore_patterns("model.safetensors", "test"))
     record = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record | {"history": None, "calibration": None}))
-    resumed = train(out=folder, cache=STORED / "cache", resume=True, settings={"epochs": 1}, device="cpu")
+    cache = shutil.copytree(STORED / "cache", tmp_path / "cache")  # training writes to it
+    resumed = train(out=folder, cache=cache, resume=True, settings={"epochs": 1}, device="cpu")
     assert resumed.settings == stored.settings | {"epochs": 1}
     shapes = [{key: value.shape for key, value in run.load("cpu").state_dict().items()} for run in (resumed, stored)]
     assert shapes[0] == shapes[1]

@@ -150,7 +150,8 @@ def test_the_best_epoch_on_val_is_kept(small, tmp_path, monkeypatch):
     assert two.history[1]["val"] >= two.history[0]["val"]
     marks = iter([10, 30, 20])
     monkeypatch.setattr(
-        "reelqa.train.training.TrainingLoop", lambda h, e, _, *rest: loop.TrainingLoop(h, e, lambda: next(marks), *rest)
+        "reelqa.train.training.TrainingLoop",
+        lambda h, e, _, *rest: loop.TrainingLoop(h, e, lambda _: next(marks), *rest),
     )
     assert_same(train(out=tmp_path / "three", **small), two)
 

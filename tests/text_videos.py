@@ -16,7 +16,8 @@ from reelqa.cli import main
 from reelqa.extract.kinds import KINDS, Model, make_spec
 
 
-def features_of(content):
+def features_of(content, span=None):
+    content += repr(span).encode() if span else b""
     seed = int.from_bytes(hashlib.sha256(content).digest()[:4])
     return np.random.default_rng(seed).normal(size=(16, 32)).astype("f2")
 
@@ -37,8 +38,11 @@ def use_text_videos(monkeypatch):
     def encode(jobs, backbones):
         for job in jobs:
             content, steps = Path(job.path).read_bytes(), np.arange(16)
-            rows = {kind.spec.kind: Rows(features_of(content), steps, steps / 3) for kind in job.kinds}
-            yield job, "not a video" if content.startswith(b"broken") else rows
+            rows = [
+                {kind.spec.kind: Rows(features_of(content, clip.span), steps, steps / 3) for kind in kinds}
+                for clip, kinds in job.orders
+            ]
+            yield job, ["not a video"] * len(rows) if content.startswith(b"broken") else rows
 
     for kind in KINDS["clip"], KINDS["boxes"]:
         monkeypatch.setattr(kind, "find_model", staticmethod(lambda name: Model(name, Path(name))))

@@ -11,10 +11,10 @@ from reelqa.common.errors import ReelError
 from reelqa.common.files import write_bytes
 from reelqa.common.table import table
 
+from .answers import run_corpus
 from .evaluation import current_scores
 from .heads import HEADS
 from .planning import names_by_kind
-from .prediction import run_corpus
 from .runs.record import Run
 from .runs.resuming import FREE
 from .runs.seeds import settings_without

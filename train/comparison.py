@@ -12,14 +12,14 @@ from reelqa.cache import FeatureCache
 from reelqa.cache.advice import command
 from reelqa.common.errors import ReelError
 
+from .answers import run_corpus
 from .evaluation import current_scores
-from .prediction import run_corpus
 from .runs.record import Run
 from .runs.seeds import seed_groups
 from .scoring.report import FrameLoader
 from .scoring.scores import UNKNOWN_OVERLAP, remarks
 from .scoring.side_by_side import Result, side_by_side
-from .scoring.task import GREEDY, EvalTask, folder_name, read_metrics, read_results
+from .scoring.task import FOLDS, GREEDY, EvalTask, folder_name, read_metrics, read_results
 
 
 def compare(
@@ -76,7 +76,7 @@ def _result(run: Run, metrics: dict[str, Any]) -> Result:
         seed=run.settings["seed"],
         metrics=metrics,
         asked=asked,
-        correct=np.array([results[question] for question in asked], float),
+        correct=np.array([results[question]["correct"] for question in asked], float),
     )
 
 
@@ -112,7 +112,7 @@ class Request:
     def _stored(self, run: Run) -> Result | None:
         decoding, model = self._decoding(run), run.model_digest
         lacking_in_format_1 = UNKNOWN_OVERLAP | {"dataset_ref": run.dataset, "model_digest": model}
-        splits = [self.split] if self.split else ["test", "val"]
+        splits = [self.split] if self.split else [FOLDS] if run.folds else ["test", "val"]
         for name in (name for split in splits for name in (folder_name(split, decoding), split)):
             if stored := read_metrics(run.folder / name):
                 metrics = lacking_in_format_1 | stored

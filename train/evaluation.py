@@ -1,21 +1,29 @@
 """`evaluate`: score a run on one split, and write its metrics, predictions and report."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from reelqa.cache import FeatureCache
 from reelqa.common.device import pick_device
 from reelqa.common.files import write_bytes, write_json
 from reelqa.common.ranks import current_rank
-from reelqa.common.records import is_correct
+from reelqa.common.records import Question
 
+from .answer_files import json_lines
+from .answers import answer_all, lacking_inputs, run_corpus
+from .data.training_data import TrainingData
 from .data.training_set import TrainingSet
+from .heads import Head, Prediction
 from .parallel import joined, on_first
-from .prediction import answer_all, json_lines, lacking_inputs, row, run_corpus
 from .runs.record import Run
+from .scoring.counts import squared_error
 from .scoring.report import FrameLoader, render_report
+from .scoring.rows import answer_row, prediction_row, question_row
 from .scoring.scores import overlap, score, text_summaries
-from .scoring.task import METRICS, PREDICTIONS, EvalTask
+from .scoring.task import FOLDS, METRICS, PREDICTIONS, EvalTask
 
 
 def evaluate(
@@ -32,7 +40,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Return the metrics, and write metrics.json, predictions.jsonl and report.html to the folder that they name.
 
-    The default split is test, or val where test has no answers. `model_metrics=False` leaves out BERTScore and BLEURT.
+    The default split is test, or val where test has no answers; for a cross-validated run, "folds". The default
+    data set is the first of `Run.datasets`. `model_metrics=False` leaves out BERTScore and BLEURT.
     With `frames=reelqa.extract.sample_frames`, the report's examples show frames of the videos that are at hand.
     """
     run = Run.open(run)
@@ -65,36 +74,21 @@ def score_task(
     run, corpus, questions = task.run, task.corpus, task.questions
     if not (skip_missing or run.skip_missing):
         corpus.require_features(questions)
+    corpus.require_any_features(questions)
     where = pick_device(device, current_rank().local)
     with joined(where):
         head = run.load(str(where))
-        predictions = answer_all(run, head, corpus, questions, task.decoding)
+        if task.split == FOLDS:
+            predictions = task.held_out()
+        else:
+            predictions = answer_all(run, head, questions, corpus.videos, corpus.has_features, task.decoding)
 
         def write() -> dict[str, Any]:
-            vocabulary = head.vocabulary
-            summaries, about = text_summaries(
-                questions,
-                [prediction.answer if prediction else "" for prediction in predictions],
-                generated=vocabulary is None,
-                wups="wups" in corpus.dataset.metrics,
-                models=model_metrics,
-                device=str(where),
-            )
-            rows = [
-                row(q, p)
-                | {"answer": q.answer, "correct": is_correct(p.answer if p else None, q.answer), "type": q.type}
-                for q, p in zip(questions, predictions, strict=True)
-            ]
-            training = TrainingSet.load(run.folder)
-            metrics = score(questions, predictions, _guesses(task, training), vocabulary, summaries) | about
-            metrics |= overlap(questions, [bool(entry["correct"]) for entry in rows], corpus, training)
-            if lacking := lacking_inputs(head, corpus.videos, questions):
-                metrics["lacking_inputs"] = lacking
-            if task.decoding:
-                metrics["decoding"] = task.decoding
+            rows = list(map(_row, questions, predictions))
+            metrics = _metrics(task, head, predictions, model_metrics, str(where))
             folder = task.claim_folder()
             metrics |= task.labels() | {"folder": folder.name}
-            write_bytes(folder / PREDICTIONS, json_lines(rows).encode())
+            write_bytes(folder / PREDICTIONS, json_lines(rows))
             write_json(folder / METRICS, metrics)
             report = render_report(run, metrics, rows, questions, corpus, frames)
             write_bytes(folder / "report.html", report.encode(errors="replace"))
@@ -103,8 +97,51 @@ def score_task(
         return on_first(write)
 
 
-def _guesses(task: EvalTask, training: TrainingSet | None) -> dict[str, list[str]]:
-    """From the run's own training answers. One that has no record of them may find them in the data set."""
-    if training is None and task.has_training_questions:
-        training = TrainingSet.of(task.corpus)
-    return training.guesses(task.questions) if training else {}
+def _row(question: Question, prediction: Prediction | None) -> dict[str, Any]:
+    verdict = {"correct": question.accepts(prediction.answer if prediction else None), "type": question.type}
+    return question_row(question) | prediction_row(question, prediction) | answer_row(question) | verdict
+
+
+def _metrics(
+    task: EvalTask, head: Head, predictions: Sequence[Prediction | None], model_metrics: bool, device: str
+) -> dict[str, Any]:
+    corpus, questions = task.corpus, task.questions
+    said = [prediction.answer if prediction else "" for prediction in predictions]
+    are_open = all(question.form == "open" for question in questions)
+    summaries, about = text_summaries(
+        questions,
+        said,
+        generated=are_open and head.vocabulary is None,
+        wups=are_open and "wups" in corpus.dataset.metrics,
+        models=model_metrics,
+        device=device,
+    )
+    training = TrainingSet.load(task.run.folder)
+    baseline = _baseline(task, training)
+    # Each fold had a vocabulary of its own, and kept only its likeliest answer.
+    vocabulary = head.vocabulary if are_open and task.split != FOLDS else None
+    metrics = score(questions, predictions, baseline.guesses(questions) if baseline else {}, vocabulary, summaries)
+    if "mse" in metrics and baseline and baseline.mean_count:
+        metrics["mse_of_mean_count"] = fmean(squared_error(baseline.mean_count, q.answer) for q in questions)
+    if training and task.split == FOLDS:
+        training = replace(training, train_videos=[])
+    correct = [question.accepts(p.answer if p else None) for question, p in zip(questions, predictions, strict=True)]
+    metrics |= about | overlap(questions, correct, corpus, training)
+    if lacking := lacking_inputs(head, corpus.videos, questions):
+        metrics["lacking_inputs"] = lacking
+    if task.decoding:
+        metrics["decoding"] = task.decoding
+    if task.split == FOLDS:
+        metrics["folds"] = task.run.folds
+    return metrics
+
+
+def _baseline(task: EvalTask, training: TrainingSet | None) -> TrainingSet | None:
+    """The training answers to guess from: the run's own.
+
+    One that has no record of them, or was trained on other sets too, may find them in the data set.
+    """
+    run = task.run
+    if (training is None or run.further_datasets) and task.corpus.questions_digest() in run.datasets.values():
+        return TrainingSet.of((TrainingData.whole if run.folds else TrainingData.by_splits)([task.corpus]))
+    return training

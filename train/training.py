@@ -1,8 +1,9 @@
 """`train`: from the cache to a finished run."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,36 +11,39 @@ import torch
 
 from reelqa.cache import FeatureCache
 from reelqa.cache.spec import RUN_RECORD
+from reelqa.common.datasets.splits import too_small_to_score
 from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
 from reelqa.common.files import TEMPORARY, json_digest
 from reelqa.common.progress import note
 from reelqa.common.ranks import current_rank
-from reelqa.common.records import Question, is_correct
-from reelqa.common.signals import Stopped, StopRequest, stopping_like_ctrl_c
+from reelqa.common.signals import StopRequest, stopping_like_ctrl_c
 
 from .data.corpus import Corpus
+from .data.training_data import TrainingData
 from .data.training_set import TrainingSet
-from .engine.loop import TrainingLoop
+from .engine.loop import TrainingLoop, best_epoch
 from .engine.weights import CHECKPOINT, WEIGHTS, frozen_weights, load_tensors
 from .heads import HEADS
-from .heads.base import Examples, Head, Prediction, TrainingStart
-from .parallel import joined, on_first, shared_map, stop_if_asked
-from .planning import plan_run, refuse_unused, require_questions
-from .prediction import without_answers
+from .heads.base import Examples, Head, TrainingStart
+from .parallel import joined, on_first
+from .planning import Plan, Request, dataset_names, plan_run, refuse_unused, training_data
+from .runs.continuing import as_origin, origin_of
 from .runs.folder import claimed, is_vacant, taken
 from .runs.frozen import store_frozen
 from .runs.plugin_head import repeatable_witness, source_digest
 from .runs.record import Run
 from .runs.resuming import latest_unfinished, require_same_task, resumed_config
-from .scoring.calibration import Calibration
+from .scoring.cross_validation import CrossValidation, remove_finished_folds
+from .scoring.validation import Validation, fit_calibrations
 
 Log = Callable[[Path, dict[str, Any]], None]
+Validator = Validation | CrossValidation
 
 
 def train(
     head: str | None = None,
-    dataset: str | None = None,
+    dataset: str | Sequence[str] | None = None,
     out: Path | str | None = None,
     *,
     cache: FeatureCache | Path | str | None = None,
@@ -50,59 +54,108 @@ def train(
     resume: bool = False,
     skip_missing: bool = False,
     tensorboard: bool = False,
+    from_run: Run | Path | str | None = None,
+    folds: int | None = None,
 ) -> Run:
     """Train a head (by default `diffusion`) and return its run. `features` are kinds, or sets' ids or models.
 
+    `dataset` may name several sets. `from_run` is a finished run whose weights this one begins with.
+    With `folds`, every question is scored by cross-validation, and the run's own model is trained on all.
     With `resume`, go on with the run in `out`, or the latest unfinished one under runs/, using its own settings.
     Ctrl-C, SIGTERM and SIGHUP leave a checkpoint, and then raise a KeyboardInterrupt.
     """
-    store, given, folder = FeatureCache(cache), dict(settings or {}), None if out is None else Path(out)
+    if folds is not None and folds < 2:
+        raise ReelError(f"--folds must be at least 2, not {folds}")
+    store, folder = FeatureCache(cache), None if out is None else Path(out)
+    request = Request(
+        head=head,
+        recipe=recipe,
+        given=dict(settings or {}),
+        datasets=dataset_names(dataset, store),
+        features=features,
+        skip_missing=skip_missing,
+        folds=folds or 0,
+        origin=Run.open(from_run) if from_run else None,
+    )
     where = pick_device(device, current_rank().local)
     with stopping_like_ctrl_c(), joined(where), ExitStack() as held:
         earlier = on_first(lambda: _earlier_run(folder, head, resume))
         if earlier:
-            require_same_task(earlier, head, recipe, dataset, features, store)
-            config = resumed_config(earlier, given, store)
+            require_same_task(earlier, head, recipe, request.datasets, features, folds, request.origin, store)
+            config = resumed_config(earlier, request.given, store)
             if earlier.history is not None:
                 return on_first(lambda: _finished_already(earlier, skip_missing))
-            folder, head, recipe = earlier.folder, earlier.head, earlier.recipe
-            skip_missing = skip_missing or earlier.skip_missing
-            corpus = _resumed_corpus(earlier, store, dataset, skip_missing)
-            given = {}  # they are settled
+            folder, request = earlier.folder, _settled(request, earlier)
+            plan = Plan(earlier.head, earlier.recipe, config, _resumed_data(earlier, request, store))
         else:
-            head, recipe = head or "diffusion", recipe or "default"
-            config, corpus = plan_run(head, recipe, given, store, dataset, features, skip_missing)
+            plan = plan_run(request, store)
         log = _tensorboard() if tensorboard else None
 
-        label = f"{corpus.manifest.folder.parent.name}-{head}"
-        own_folder = on_first(lambda: _claim(folder, label, earlier, held))
-        torch.manual_seed(config.seed)
-        questions, videos = corpus.usable("train"), config.visible(corpus.videos)
-        start = TrainingStart(questions, videos, where, given, resumed=earlier.folder if earlier else None)
-        model = HEADS[head].create(config, start)
+        label = "+".join(part.corpus.manifest.folder.parent.name for part in plan.data.parts)
+        own_folder = on_first(lambda: _claim(folder, f"{label}-{plan.head}", earlier, held))
+        model = _new_head(plan, request, where, plan.data, resumed=earlier.folder if earlier else None)
         if not any(weight.requires_grad for weight in model.backbone.parameters()):
-            refuse_unused({"backbone_rate": "with every layer frozen"}, config, HEADS[head].recipes[recipe], given)
-        run = Run(
-            folder=own_folder,
-            head=head,
-            recipe=recipe,
-            settings=asdict(config if earlier else model.config),
-            features=list(corpus.videos.specs.values()),
-            dataset=corpus.manifest.ref,
-            questions_digest=corpus.questions_digest(),
-            data_digest=corpus.digest(),
-            skip_missing=skip_missing,
-            head_source=_head_source(head, earlier),
-        )
-        on_first(lambda: _begin(run, model, corpus))
+            usual = HEADS[plan.head].recipes[plan.recipe]
+            refuse_unused({"backbone_rate": "with every layer frozen"}, plan.config, usual, request.given)
+        run = _new_run(own_folder, plan, request, plan.config if earlier else model.config, earlier)
+        on_first(lambda: _begin(run, model, plan.data, request.origin))
         try:
-            examples = model.examples(questions, videos)
+            examples = model.examples(plan.data.train, model.config.visible(plan.data.videos))
         except Exception:
             if not earlier:  # there is nothing to resume, so the folder is free for the mended command
                 (run.folder / RUN_RECORD).unlink(missing_ok=True)
             raise
-        with StopRequest() as request:
-            return _complete(run, model, examples, corpus, log, request)
+        with StopRequest() as stop:
+            if run.folds:
+                new_head = partial(_new_head, plan._replace(config=model.config), request, where)
+                validate: Validator = CrossValidation(run, plan.data, new_head, stop)
+            else:
+                validate = Validation(model, plan.data, stop)
+            run = _complete(run, model, examples, validate, store, log, stop)
+        on_first(lambda: _suggest_folds(run, plan.data))
+        return run
+
+
+def _settled(request: Request, earlier: Run) -> Request:
+    """What a run that is resumed was asked for when it began."""
+    return replace(
+        request,
+        given={},
+        datasets=request.datasets or list(earlier.datasets),
+        skip_missing=request.skip_missing or earlier.skip_missing,
+        folds=earlier.folds,
+        origin=origin_of(earlier, request.origin),
+    )
+
+
+def _new_head(
+    plan: Plan, request: Request, device: torch.device, data: TrainingData, resumed: Path | None = None
+) -> Head:
+    config, origin = plan.config, request.origin
+    earlier = origin.load("cpu") if origin else None
+    torch.manual_seed(config.seed)
+    start = TrainingStart(data.train, config.visible(data.videos), device, request.given, resumed)
+    return HEADS[plan.head].continued(config, start, earlier) if earlier else HEADS[plan.head].create(config, start)
+
+
+def _new_run(folder: Path, plan: Plan, request: Request, config: Any, earlier: Run | None) -> Run:
+    first, *others = (part.corpus for part in plan.data.parts)
+    return Run(
+        folder=folder,
+        head=plan.head,
+        recipe=plan.recipe,
+        settings=asdict(config),
+        features=list(plan.data.videos.specs.values()),
+        dataset=first.manifest.ref,
+        questions_digest=first.questions_digest(),
+        data_digest=plan.data.digest(),
+        skip_missing=request.skip_missing,
+        head_source=_head_source(plan.head, earlier),
+        further_datasets={corpus.manifest.ref: corpus.questions_digest() for corpus in others},
+        forms=sorted({question.form for question in plan.data.train}),
+        folds=request.folds,
+        began_from=as_origin(request.origin) if request.origin else None,
+    )
 
 
 def _head_source(head: str, earlier: Run | None) -> str | None:
@@ -139,84 +192,78 @@ def _claim(out: Path | None, label: str, earlier: Run | None, held: ExitStack) -
     return folder
 
 
-def _resumed_corpus(run: Run, cache: FeatureCache, name: str | None, skip_missing: bool) -> Corpus:
-    manifest = cache.manifest(name or run.dataset)
-    corpus = Corpus(cache, manifest, manifest.dataset(), [spec.id for spec in run.features])
-    require_questions(corpus, skip_missing)
+def _resumed_data(run: Run, request: Request, cache: FeatureCache) -> TrainingData:
+    manifests, features = map(cache.manifest, request.datasets), [spec.id for spec in run.features]
+    corpora = [Corpus(cache, manifest, manifest.dataset(), features) for manifest in manifests]
+    data = training_data(corpora, run.folds, request.skip_missing)
     began_on = TrainingSet.load(run.folder)
-    has_only_moved = began_on is not None and began_on.content_digest == corpus.content_digest()
-    if not has_only_moved and run.data_digest != corpus.digest():
+    has_only_moved = began_on is not None and began_on.content_digest == data.content_digest()
+    if not has_only_moved and run.data_digest != data.digest():
         raise ReelError(f"the questions or videos have changed since {run.folder} began: start a new run")
-    return corpus
+    return data
 
 
-def _begin(run: Run, model: Head, corpus: Corpus) -> None:
+def _begin(run: Run, model: Head, data: TrainingData, origin: Run | None) -> None:
     model.save(run.folder)
-    TrainingSet.of(corpus).save(run.folder)
+    training = TrainingSet.of(data)
+    (training.after(TrainingSet.load(origin.folder)) if origin else training).save(run.folder)
     run.save()  # last, because the record is what makes the folder a run
     sets = ", ".join(map(str, run.features)) or "no features"
     if frames := run.settings["frames"]:
         sets += f", thinned to {frames} a video"
-    count = len(corpus.usable("train"))
-    note(f"Training {run.folder} on {model.device}: {count:,} questions from {corpus.dataset.root}; {sets}")
+    sources = ", ".join(f"{len(train):,} questions from {corpus.dataset.root}" for corpus, train, _ in data.parts)
+    note(f"Training {run.folder}{f' from {origin.folder}' if origin else ''} on {model.device}: {sources}; {sets}")
 
 
-class _Validation:
-    """Answers val after each epoch, and keeps the predictions of the best one."""
-
-    def __init__(self, model: Head, corpus: Corpus, request: StopRequest) -> None:
-        self._model, self._request = model, request
-        self._videos = model.config.visible(corpus.videos)
-        self._questions = corpus.usable("val")
-        self._best_predictions: list[Prediction] = []
-        self.best_score = -1.0
-
-    def __call__(self) -> float:
-        predictions = shared_map(self._answer, without_answers(self._questions))
-        stop_if_asked(self._request)
-        pairs = zip(predictions, self._questions, strict=True)
-        score = 100 * sum(self._model.answer_score(p.answer, q.answer or "") for p, q in pairs) / len(predictions)
-        if score >= self.best_score:
-            self.best_score, self._best_predictions = score, predictions
-        return score
-
-    def _answer(self, share: Sequence[Question]) -> list[Any]:
-        with suppress(Stopped), self._request.at_once():
-            return self._model.predict(share, self._videos, next(iter(self._model.decodings), None))
-        return [None] * len(share)  # the other ranks are waiting for something
-
-    def calibration(self) -> Calibration:
-        pairs = list(zip(self._best_predictions, self._questions, strict=True))
-        confidences = [prediction.candidates[0].probability for prediction, _ in pairs]
-        return Calibration.fit(confidences, [is_correct(p.answer, q.answer) for p, q in pairs])
-
-
-def _complete(run: Run, model: Head, examples: Examples, corpus: Corpus, log: Log | None, request: StopRequest) -> Run:
+def _complete(
+    run: Run,
+    model: Head,
+    examples: Examples,
+    validate: Validator,
+    cache: FeatureCache,
+    log: Log | None,
+    stop: StopRequest,
+) -> Run:
     """Train, and calibrate the best epoch on val."""
 
     def log_epoch(entry: dict[str, Any]) -> None:
         if log:
             log(run.folder, entry)
 
-    validate = _Validation(model, corpus, request)
-    history = TrainingLoop(model, examples, validate, run.folder, log_epoch, request).run()
-    if validate.best_score < max(entry["val"] for entry in history):  # the best epoch came before a resume
+    history = TrainingLoop(model, examples, validate, run.folder, log_epoch, stop).run(is_trained=bool(run.began_from))
+    best = best_epoch(history)["epoch"]
+    if best not in validate.guesses:  # it came before a resume
         model.load_state_dict(load_tensors(run.folder / WEIGHTS), strict=False)
-        validate.best_score = -1.0
-        validate()
+        validate(best)
 
     def finish() -> Run:
         unchanged = frozen_weights(model)
-        frozen = store_frozen(unchanged, run.folder, corpus.cache.path) if unchanged else None
-        finished = run.save(history=history, calibration=list(validate.calibration()), frozen=frozen)
+        frozen = store_frozen(unchanged, run.folder, cache.path) if unchanged else None
+        fitted = {
+            form: list(values) for form, values in fit_calibrations(validate.questions, validate.guesses[best]).items()
+        }
+        if isinstance(validate, CrossValidation):
+            validate.save()
+        finished = run.save(
+            history=history, calibration=fitted.pop("open", None), other_calibrations=fitted, frozen=frozen
+        )
+        remove_finished_folds(run.folder)
         for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
             leftover.unlink(missing_ok=True)
+        if best == 0:
+            note(f"No epoch did better on val than the weights that {run.folder} began with, so it keeps those.")
         if HEADS.is_built_in(run.head):
             return finished
         # Only now, so that a fault in a plug-in's `restore` costs no training.
         return finished.save(witness=repeatable_witness(finished.load("cpu"), run.features))
 
     return on_first(finish)
+
+
+def _suggest_folds(run: Run, data: TrainingData) -> None:
+    for corpus, _, _ in () if run.folds else data.parts:
+        if suggestion := too_small_to_score(corpus.dataset.questions):
+            note(f"{corpus.dataset.name}: {suggestion}")
 
 
 def _tensorboard() -> Log:
@@ -228,6 +275,7 @@ def _tensorboard() -> Log:
     def log(folder: Path, entry: dict[str, Any]) -> None:
         with SummaryWriter(folder / "tensorboard") as writer:
             for name in ("loss", "val"):
-                writer.add_scalar(name, entry[name], entry["epoch"])
+                if entry[name] is not None:
+                    writer.add_scalar(name, entry[name], entry["epoch"])
 
     return log

@@ -12,19 +12,19 @@ from reelqa.common.records import Clip, Dataset
 
 from .activitynet import ActivityNet
 from .check import check_dataset
-from .dramaqa import DramaQa
+from .dramaqa import DramaQa, DramaQaChoice
 from .finder import VideoFinder
 from .history import History
 from .msrvtt import Msrvtt
 from .msvd import Msvd
-from .nextqa import NextQa
+from .nextqa import NextQa, NextQaChoice
 from .own import OwnSet
 from .people import read_people
 from .questions import read_questions
 from .reader import EmptyFolder, Reader
 from .side_files import clip_beside
 from .subtitles import read_subtitles
-from .tgif import Tgif
+from .tgif import Tgif, TgifAction, TgifCount, TgifTransition
 from .videos import FRAME_SUFFIXES, VIDEO_SUFFIXES
 
 __all__ = [
@@ -43,6 +43,8 @@ __all__ = [
     "read_questions",
     "read_subtitles",
     "reader_of",
+    "relatives",
+    "usual_folder",
     "video_names",
 ]
 
@@ -50,12 +52,37 @@ READERS: Registry[Reader] = Registry(
     "reader",
     "reelqa.readers",
     Reader,
-    {"tgif": Tgif, "msvd": Msvd, "msrvtt": Msrvtt, "dramaqa": DramaQa, "activitynet": ActivityNet, "nextqa": NextQa},
+    {
+        "tgif": Tgif,
+        "tgif-action": TgifAction,
+        "tgif-transition": TgifTransition,
+        "tgif-count": TgifCount,
+        "msvd": Msvd,
+        "msrvtt": Msrvtt,
+        "dramaqa": DramaQa,
+        "dramaqa-mc": DramaQaChoice,
+        "activitynet": ActivityNet,
+        "nextqa": NextQa,
+        "nextqa-mc": NextQaChoice,
+    },
 )
 
 
 def reader_of(name: str) -> type[Reader]:
     return READERS.get(name, OwnSet)
+
+
+def usual_folder(name: str) -> Path:
+    """`data/NAME` or, where there is none, the folder of the set's parent."""
+    own, parent = Path("data", name), reader_of(name).parent
+    return Path("data", parent) if parent and not own.is_dir() else own
+
+
+def relatives(name: str) -> list[str]:
+    """The other sets that may share its folder."""
+    head = reader_of(name).parent or name
+    published = filter(READERS.is_built_in, READERS) if name in READERS else ()
+    return [other for other in published if other != name and head in (other, READERS[other].parent)]
 
 
 def read_dataset(

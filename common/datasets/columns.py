@@ -15,6 +15,10 @@ class Unsupported(ReelError):
     """The file is the table wanted, with a column that would be wrong to pass over."""
 
 
+class Refused(NamedTuple):
+    reason: str  # with a place for {columns}
+
+
 class Header(NamedTuple):
     """What becomes of each column of one table, by position."""
 
@@ -39,8 +43,11 @@ class Columns(NamedTuple):
     required: tuple[str, ...]
     numbers: tuple[str, ...] = ()  # measurements, for which a workbook's value counts and not how it is shown
     ids: tuple[str, ...] = ()  # names, which a workbook's thousands separators are no part of
-    # From a header's plain words to a message, with a place for {columns}, for each word that is refused.
-    refuse: Callable[[Sequence[str]], Mapping[str, str]] = lambda words: {}
+    times: tuple[str, ...] = ()  # which a workbook may hold as times of day
+    lists: tuple[str, ...] = ()  # the beginnings of the names that may hold a JSON list
+    # From a header's plain words to our name, or a refusal, for each word whose meaning depends on the others.
+    meanings: Callable[[Sequence[str]], Mapping[str, str | Refused]] = lambda words: {}
+    keeps_cells: bool = False  # whether a row also has "cells": all of its values, by their own headings
 
     def without(self, *names: str) -> Self:
         return self._replace(names={name: known for name, known in self.names.items() if name not in names})
@@ -54,14 +61,27 @@ class Columns(NamedTuple):
         return {name: words.index(word) for name, word in best.items() if word}
 
     def fit(self, header: Iterable[Any]) -> bool:
-        return self.find(header).keys() >= set(self.required)
+        return not self.absent_from(self.header(header))
+
+    def absent_from(self, header: Header) -> list[str]:
+        """The required columns that it lacks. A series, such as "answers 1" and so on, stands for "answer"."""
+        return [
+            name
+            for name in self.required
+            if not any(f"{own} ".startswith((f"{name} ", f"{name}s ")) for own in header.read)
+        ]
 
     def header(self, cells: Iterable[Any]) -> Header:
         headings = [str(cell).strip() for cell in cells]
         words = _words(headings)
-        reasons = self.refuse(words)
-        refused = {position: reasons[word] for position, word in enumerate(words) if word in reasons}
-        read = self.find("" if word in reasons else word for word in words)
+        meanings = self.meanings(words)
+        read = self.find("" if word in meanings else word for word in words)
+        read |= {name: words.index(word) for word, name in meanings.items() if isinstance(name, str)}
+        refused = {
+            position: meaning.reason
+            for position, meaning in enumerate(map(meanings.get, words))
+            if isinstance(meaning, Refused)
+        }
         unread = sorted(set(range(len(words))) - {*read.values(), *refused})
         return Header(headings, read, refused, unread)
 
@@ -69,10 +89,10 @@ class Columns(NamedTuple):
         """The error that shows the nearest thing to a header among these."""
         tried = [self.header(cells) for cells in headers]
         for header in tried:
-            if header.refused:  # options or numbered answers stand where the answer should
+            if header.refused:  # they may stand where the answer should
                 return header.refusal(min(header.refused), where)
         header = max(tried, key=lambda header: len(header.headings) if header.read else 0, default=self.header([]))
-        lacks = " or ".join(name for name in self.required if name not in header.read)
+        lacks = " or ".join(self.absent_from(header))
         found = ", ".join(filter(None, header.headings))[:200]
         return NoSuchColumns(
             f"{where}: no column is named {lacks}. It needs {', '.join(self.required)}; found {found!r}"

@@ -113,6 +113,16 @@ class DramaQa(Reader):
             yield from entries
 
 
+class DramaQaChoice(DramaQa):
+    parent = "dramaqa"
+
+    def question(self, record: dict[str, Any], split: str) -> Question:
+        options = tuple(map(_tidy, record["answers"]))
+        if not isinstance(record["answers"], list) or len(options) < 2:
+            raise ValueError("answers must be a list of several options")
+        return super().question(record, split)._replace(options=options)
+
+
 def _tidy(text: str | None) -> str:
     return tidy(text or "")
 

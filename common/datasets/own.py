@@ -8,7 +8,7 @@ from reelqa.common.errors import ReelError, first_few
 from reelqa.common.records import SPLITS, Clip, Question
 
 from .columns import NoSuchColumns, Unsupported, unread_notes
-from .questions import ANSWERED, ASKED
+from .questions import ANSWERED, ASKED, written_answers
 from .reader import EmptyFolder, Reader
 from .side_files import SIDE_SUFFIXES, SideFiles
 from .splits import SPLIT_WORDS, split_named
@@ -111,7 +111,7 @@ class OwnSet(Reader):
                     refusals.append((meant, error))
         for split, paths in unsupported.items():  # they hold questions, and are refused where they are the only ones
             if files.setdefault(split, paths) is not paths:
-                self.notes.append(f"Not read, since its columns ask for another task: {first_few(paths)}.")
+                self.notes.append(f"Not read, since some of its columns are not understood: {first_few(paths)}.")
         if refusals and "train" not in files and None not in files:
             meant, cause = max(refusals, key=lambda refusal: refusal[0])
             if meant:
@@ -130,7 +130,7 @@ class OwnSet(Reader):
 def _has_no_answers(rows: Iterator[Row]) -> bool:
     """Whether every row's answer is empty, and none says that it is for test. A faulty row is reported later."""
     try:
-        is_blank = (not row["answer"] and "split" not in row for _, row in rows)
+        is_blank = (not written_answers(row, where) and "split" not in row for where, row in rows)
         return next(is_blank, False) and all(is_blank)
     except ReelError:
         return False

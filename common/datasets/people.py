@@ -1,8 +1,6 @@
 """People and their boxes, from a table."""
 
 import math
-import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from reelqa.common.errors import ReelError
@@ -10,6 +8,7 @@ from reelqa.common.records import Box, Person
 
 from .columns import Columns
 from .files import tidy
+from .numbers import THOUSAND_AND_FRACTION, THOUSAND_OR_FRACTION, decimal_mark
 from .tables import JSON_SUFFIXES, WORKBOOK_SUFFIXES, read_rows
 
 NUMBERS = ("time", *Box._fields)
@@ -27,8 +26,6 @@ PEOPLE = Columns(
     ("time",),
     NUMBERS,
 )
-THOUSAND_OR_FRACTION = re.compile(r"-?[1-9]([.,])\d{3}")
-THOUSAND_AND_FRACTION = re.compile(r"-?[1-9]([.,])\d{3}(?!\1)[.,]\d+")
 
 
 def read_people(path: Path, unread: list[str] | None = None) -> tuple[Person, ...]:
@@ -37,7 +34,7 @@ def read_people(path: Path, unread: list[str] | None = None) -> tuple[Person, ..
     The headings of its other columns are added to `unread`.
     """
     rows = list(read_rows(path, PEOPLE, unread))
-    mark = _decimal_mark(row.get(column, "") for _, row in rows for column in NUMBERS)
+    mark = decimal_mark(row.get(column, "") for _, row in rows for column in NUMBERS)
     if path.suffix.lower() in (*JSON_SUFFIXES, *WORKBOOK_SUFFIXES):  # their numbers reach us with a point
         mark = mark or "."
     people = []
@@ -60,22 +57,15 @@ def box_or_none(box: Box | None) -> Box | None:
     return box if box and box.right > box.left and box.bottom > box.top else None
 
 
-def _decimal_mark(numbers: Iterable[str]) -> str | None:
-    """The point or the comma, if the numbers that can be read in only one way agree on it."""
-    fractions = (re.search(r"([.,])\d+$", text) for text in numbers if not THOUSAND_OR_FRACTION.fullmatch(text))
-    marks = {fraction[1] for fraction in fractions if fraction}
-    return marks.pop() if len(marks) == 1 else None
-
-
-def _number(row: dict[str, str], column: str, decimal_mark: str | None, where: str) -> float:
+def _number(row: dict[str, str], column: str, mark: str | None, where: str) -> float:
     text = digits = row.get(column, "")
     if both := THOUSAND_AND_FRACTION.fullmatch(text):
         digits = text.replace(both[1], "")
-    elif (either := THOUSAND_OR_FRACTION.fullmatch(text)) and either[1] != decimal_mark:
+    elif (either := THOUSAND_OR_FRACTION.fullmatch(text)) and either[1] != mark:
         # Times often have three decimals, and corners often pass a thousand. Only that usual reading is taken.
-        if column != "time" and decimal_mark:
+        if column != "time" and mark:
             digits = text.replace(either[1], "")
-        elif column != "time" or decimal_mark:
+        elif column != "time" or mark:
             whole = text.replace(either[1], "")
             raise ReelError(
                 f"{where}: {column} is {text}, which could be {whole} or a fraction; write {whole} or {text}0"

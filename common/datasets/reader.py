@@ -17,7 +17,8 @@ from .files import files_ending
 from .finder import VideoFinder
 from .folders import list_folder
 from .history import History
-from .questions import ANSWERED, ASKED, make_questions
+from .options import AnswerKey, read_options
+from .questions import ANSWERED, ASKED, in_lower_case, make_questions
 from .splits import SPLIT_WORDS, hold_out, overlaps
 from .tables import TABLE_SUFFIXES, Row, read_rows
 from .videos import VIDEO_SUFFIXES, plain_number, stem, without_extension
@@ -40,6 +41,8 @@ class Reader:
     video_suffix: ClassVar[str] = ".mp4"  # preferred where a video is there twice
     types: ClassVar[Mapping[str, str] | None] = {}
     number_prefix: ClassVar[str | None] = None  # where the set numbers its videos: what an id has before the number
+    parent: ClassVar[str | None] = None  # the set whose folder and videos it shares
+    options_count_from_0: ClassVar[bool] = False  # where the set is known to number its answers so
 
     def __init__(self, name: str, root: Path, known: Mapping[str, Clip], history: History) -> None:
         self.name, self.root, self.known, self.history = name, root, known, history
@@ -47,6 +50,8 @@ class Reader:
         self.contents = Contents(root, history.videos, [seen for seen, _ in history.replaced])
         self.sources: list[str] = []
         self.faults: dict[str, str] = {}
+        self.answer_spellings: dict[str, str] = {}
+        self.answer_key = AnswerKey(self.options_count_from_0)
         self.notes = list(self.listing.notes)
 
     def read(self) -> Dataset:
@@ -57,7 +62,7 @@ class Reader:
         if self.finder.doubts:
             raise next(iter(self.finder.doubts.values()))
         clips = {**self.known, **self.found}
-        named = [id for question in questions for id in question.clip_ids] or self.finder.every_video()
+        named = [id for question in questions for id in question.video_ids] or self.finder.every_video()
         clips = self.annotate({id: clips[id] for id in named if id in clips})
         contents = self.contents.recognise(clips.values(), among_themselves=bool(questions))
         keys = {video: seen.key for video, seen in contents.items()}
@@ -82,6 +87,7 @@ class Reader:
             notes=self.notes + overlaps(questions, keys),
             aliases={alias: id for alias, id in self.aliases.items() if id in clips},
             faults=self.faults,
+            spellings=self.answer_spellings,
             metrics=self.metrics,
             contents=contents,
             moved=moved,
@@ -204,9 +210,20 @@ class Reader:
             is_known = name in self.known or without_extension(name) in self.known
             return self.find_video(name if is_known else self.listing.direct_path(name), where)
 
-        if questions := make_questions(self.rows(path, split), split, find_video, self.types):
-            return questions
-        raise ReelError(f"{self.root / path}: the file holds no questions")
+        written = make_questions(self.rows(path, split), split, find_video, self.types, self.answer_key)
+        if not written:
+            raise ReelError(f"{self.root / path}: the file holds no questions")
+        questions, spellings = in_lower_case(written)
+        if split in (None, "train"):
+            self.answer_spellings |= spellings
+        return questions
+
+    def has_options(self, path: str) -> bool:
+        """By its first row. A faulty file is reported when it is read."""
+        with suppress(ReelError):
+            for where, row in read_rows(self.root / path, ASKED):
+                return bool(read_options(row, where).texts)
+        return False
 
     def rows(self, path: str, split: str | None) -> Iterable[Row]:
         columns = ASKED if split == "test" else ANSWERED
@@ -228,4 +245,4 @@ class Reader:
     @classmethod
     def describe(cls, name: str) -> str:
         lines = "".join(f"\n    {line}" for line in cls.layout.splitlines())
-        return f"The folder of {name} (data/{name}, or --data DIR) should hold, at any depth:{lines}"
+        return f"The folder of {name} (data/{cls.parent or name}, or --data DIR) should hold, at any depth:{lines}"

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from reelqa.common.errors import first_few
@@ -12,6 +12,8 @@ from reelqa.common.records import SPLITS, Question
 from .videos import stem
 
 HELD_OUT = 0.1  # the share of videos in each split that we make
+ENOUGH_QUESTIONS, ENOUGH_VIDEOS = 100, 20  # in a split, for a score to go by
+USUAL_FOLDS = 5
 SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), "val"
 )
@@ -101,6 +103,21 @@ def _deal(ranked: list[tuple[float, list[str]]], wanted: tuple[str, ...], empty:
     return splits
 
 
+def too_small_to_score(questions: Sequence[Question]) -> str | None:
+    """A sentence that suggests cross-validation, where the split that is scored would say little."""
+    labelled = [question for question in questions if question.answer is not None]
+    split = "test" if any(question.split == "test" for question in labelled) else "val"
+    scored = [question.video for question in labelled if question.split == split]
+    folds = min(len({question.video for question in labelled}), USUAL_FOLDS)
+    is_enough = len(scored) >= ENOUGH_QUESTIONS and len(set(scored)) >= ENOUGH_VIDEOS
+    if is_enough or folds < 2 or len(scored) == len(labelled):
+        return None
+    return (
+        f"With {len(scored):,} questions about {len(set(scored)):,} videos, a score on {split} says little. "
+        f"`train --folds {folds}` scores all {len(labelled):,} questions, and keeps a model that is trained on all."
+    )
+
+
 def splits_by_video(questions: list[Question]) -> dict[str, str]:
     """A video that is in several splits counts for the one that a model sees first."""
     return {question.video: split for split in reversed(SPLITS) for question in questions if question.split == split}
@@ -110,7 +127,7 @@ def overlaps(questions: list[Question], contents: Mapping[str, str]) -> list[str
     """A sentence for each pair of splits that share videos, and one for each that holds copies of one video."""
     videos: dict[str, set[str]] = {split: set() for split in SPLITS}
     for question in questions:
-        videos[question.split].update(question.clip_ids)
+        videos[question.split].update(question.video_ids)
     sentences = []
     for a, b in combinations(SPLITS, 2):
         originals = {contents[video]: video for video in sorted(videos[a], reverse=True) if video in contents}

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -12,7 +13,7 @@ from reelqa.common.errors import ReelError
 
 from .columns import Columns, Header, NoSuchColumns, Unsupported
 from .files import parse_json, read_text
-from .workbooks import Sheet, read_sheets, shown_text, stored_text
+from .workbooks import Sheet, kept_cell, read_sheets, shown_text, stored_text, time_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
@@ -22,7 +23,7 @@ HEADER_ROWS = 30  # a header may stand this far down, under a title
 
 # Where it stands, for messages, and the text of each column that the file has. A row of a workbook, or of a JSON
 # object of lists, also has "sheet".
-Row = tuple[str, dict[str, str]]
+Row = tuple[str, dict[str, Any]]
 Record = tuple[str, str, Any]  # where it stands in a JSON file, the key of its list, and itself
 
 
@@ -59,7 +60,7 @@ def _under_header(
             raise ReelError(f"{place} {start}: two columns are named {headings[position]!r}; keep one")
     unread += filter(None, (header.headings[position] for position in header.unread))
     unheaded = [position for position in header.unread if not header.headings[position]]
-    width = len(headings)
+    width, own_names = len(headings), _distinct(header.headings)
     for number, cells in lines:
         if len(cells) != width:
             if "".join(cells[width:]).strip():
@@ -75,7 +76,18 @@ def _under_header(
         if unheaded and any(cells[position].strip() for position in unheaded):
             unread.append("one without a heading")
             unheaded = []
-        yield where, {name: cells[position].strip() for name, position in positions}
+        row: dict[str, Any] = {name: cells[position].strip() for name, position in positions}
+        if columns.keeps_cells:
+            row["cells"] = dict(zip(own_names, cells, strict=True))
+        yield where, row
+
+
+def _distinct(headings: list[str]) -> list[str]:
+    """A name for each column. One whose heading is empty or taken gets its number after that."""
+    return [
+        heading if heading and heading not in headings[:position] else f"{heading} ({position + 1})".strip()
+        for position, heading in enumerate(headings)
+    ]
 
 
 def _separated_rows(text: str, path: Path, columns: Columns, unread: list[str]) -> Iterator[Row]:
@@ -136,11 +148,17 @@ def _sheet_rows(sheet: Sheet, path: Path, columns: Columns, unread: list[str]) -
     def texts(cells: list[Any]) -> list[str]:
         row = list(map(stored_text, cells))
         for name, position in as_shown.items():
-            row[position] = shown_text(cells[position], f"{place}, cell", grouped=name not in columns.ids)
+            if name in columns.times:
+                row[position] = time_text(cells[position], f"{place}, cell")
+            else:
+                row[position] = shown_text(cells[position], f"{place}, cell", grouped=name not in columns.ids)
         return row
 
     lines = ((number, texts(cells)) for number, cells in sheet.rows)
+    cells_at = {f"{place}, row {number}": cells for number, cells in sheet.rows} if columns.keeps_cells else {}
     for where, row in _under_header(lines, f"{place}, row", columns, unread):
+        if columns.keeps_cells:
+            row["cells"] = dict(zip(row["cells"], map(kept_cell, cells_at[where]), strict=True))
         yield where, {**row, "sheet": sheet.title}
 
 
@@ -187,15 +205,19 @@ def _record_rows(records: list[Record], columns: Columns, unread: list[str]) -> 
         values = list(record.values())
         if header.refused:
             header.check(values, where)
-        row = dict.fromkeys(columns.required, "")
+        row: dict[str, Any] = dict.fromkeys(columns.required, "")
         for name, position in header.read.items():
             if isinstance(value := values[position], str):
                 row[name] = value.strip()
+            elif isinstance(value, (list, dict)) and name.startswith(columns.lists):
+                row[name] = json.dumps(value) if value else ""
             elif isinstance(value, (list, dict)):
                 raise ReelError(f"{where}: {keys[position]} must be one text or number; lists and objects are not read")
             else:
                 row[name] = _text(value)
         if any(row.values()) or any(map(_text, values)):
+            if columns.keeps_cells:
+                row["cells"] = record
             yield where, {**row, "sheet": sheet} if sheet else row
 
 

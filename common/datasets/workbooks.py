@@ -1,7 +1,9 @@
 """The cells of an Excel workbook, and the text that they show."""
 
+import datetime
 import re
 import warnings
+from contextlib import suppress
 from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +25,13 @@ class Sheet(NamedTuple):
     title: str
     top: list[list[str]]  # the first rows, among which the header is looked for
     rows: list[tuple[int, list[Any]]]  # the header and the rows below it, by number; empty if no header fits
+
+
+class Cell(str):
+    """The text that a cell shows, with what another workbook needs to hold the same."""
+
+    value: Any
+    number_format: str
 
 
 def read_sheets(path: Path, columns: Columns, header_rows: int) -> list[Sheet]:
@@ -74,10 +83,7 @@ def shown_text(cell: Any, place: str, grouped: bool) -> str:
         raise ReelError(f"{place} {cell.coordinate}: it shows the error {cell.value}; mend its formula or type a value")
     if cell.data_type not in ("n", "d"):
         return stored_text(cell)
-    try:
-        code = cell.number_format
-    except IndexError:  # a style that the workbook does not define
-        code = "General"
+    code = _format_of(cell)
     if cell.data_type == "n" and code.lower() in ("general", "@"):
         return stored_text(cell)
     if cell.data_type == "n" and (text := _formatted(cell.value, code, grouped)):
@@ -87,6 +93,49 @@ def shown_text(cell: Any, place: str, grouped: bool) -> str:
         f"{place} {cell.coordinate}: Excel holds this as {kind} ({cell.value}, in the format {code}), not as it was "
         "typed. Format the column as Text and type it again, or save the sheet as CSV UTF-8 to keep what the cells show"
     )
+
+
+def _format_of(cell: Any) -> str:
+    try:
+        return cell.number_format or "General"
+    except IndexError:  # a style that the workbook does not define
+        return "General"
+
+
+def time_text(cell: Any, place: str) -> str:
+    """A time in a video, as its cell shows it. Excel holds a typed 1:30 as an hour and a half, and shows 1:30."""
+    if cell.data_type == "n":
+        return stored_text(cell)
+    if (total := _seconds_in(cell.value)) is None:
+        return shown_text(cell, place, grouped=False)
+    code = re.sub(r'"[^"]*"|\[\$[^]]*\]', "", _format_of(cell).lower())  # without fixed text and the locale
+    hours, minutes, seconds = int(total // 3600), int(total // 60 % 60), total % 60
+    if "h" not in code:
+        if hours and "[" not in code:
+            raise ReelError(
+                f"{place} {cell.coordinate}: it holds {hours} hours that its format, {code}, hides. Type seconds"
+            )
+        return f"{int(total // 60)}:{seconds:06.3f}"
+    if seconds or "s.0" in code:
+        return f"{hours}:{minutes:02}:{seconds:06.3f}"
+    return f"{hours}:{minutes:02}:00" if "s" in code else f"{hours}:{minutes:02}"
+
+
+def _seconds_in(value: Any) -> float | None:
+    """None for what is no time or duration."""
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    return round(value.total_seconds(), 3) if isinstance(value, datetime.timedelta) else None
+
+
+def kept_cell(cell: Any) -> Cell:
+    """Whatever it holds, to be written out again."""
+    text = stored_text(cell).removesuffix(" 00:00:00")
+    with suppress(ReelError):
+        text = time_text(cell, "").removesuffix(".000") if cell.data_type == "d" else shown_text(cell, "", grouped=True)
+    kept = Cell(cell.value if isinstance(cell.value, str) else text)
+    kept.value, kept.number_format = cell.value, _format_of(cell)
+    return kept
 
 
 def _formatted(value: float, code: str, grouped: bool) -> str | None:

@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     item_of_row: np.ndarray  # [rows]
     sources: np.ndarray  # [rows]
     times: np.ndarray  # [rows]
+    clip: int = 0  # its number among those of one video
 
 
 class Collector(Protocol):

@@ -10,10 +10,12 @@ import av
 import numpy as np
 
 from reelqa.common.errors import ReelError
+from reelqa.common.records import Span
 from reelqa.common.spacing import uniform_indices
 
 from .frame_folder import FrameFolder
 from .integrity import check_file
+from .spans import Excerpt
 from .video import DecodeOptions, Recounted, VideoFile
 
 T = TypeVar("T")
@@ -39,21 +41,22 @@ def read_video(path: Path, use: Callable[[VideoSource], T], options: DecodeOptio
         raise ReelError(error.strerror or str(error)) from error
 
 
-def sample_frames(path: Path | str, count: int = 16) -> np.ndarray:
+def sample_frames(path: Path | str, count: int = 16, span: Span | None = None) -> np.ndarray:
     """`count` evenly spaced frames of a video file or frame folder, as a player shows them: uint8 [count, H, W, 3].
 
     Where the frame size changes on the way, all frames are scaled to the size of the first.
     """
     if count < 1:
         raise ReelError(f"the number of frames must be at least 1, not {count}")
-    return chosen_frames(path, lambda total: uniform_indices(total, count))
+    return chosen_frames(path, lambda total: uniform_indices(total, count), span)
 
 
-def chosen_frames(path: Path | str, choose: Callable[[int], np.ndarray]) -> np.ndarray:
+def chosen_frames(path: Path | str, choose: Callable[[int], np.ndarray], span: Span | None = None) -> np.ndarray:
     """As `sample_frames`, for the indices that `choose` gives from the number of frames."""
 
     def sample(video: VideoSource) -> np.ndarray:
-        indices = choose(len(video.times))
+        excerpt = Excerpt(video, span)
+        indices = excerpt.first + choose(len(excerpt.times))
         frames: np.ndarray = np.empty(0, np.uint8)
         for index, picture in video.pictures(np.unique(indices).tolist()):
             if not frames.size:

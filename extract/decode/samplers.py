@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from reelqa.common.errors import ReelError
-from reelqa.common.records import Box, Person
+from reelqa.common.records import TIME_SLACK, Box, Person
 from reelqa.common.spacing import uniform_indices
 
 from .chunks import BoxCollector, Collector, FrameCollector, Selection
@@ -17,7 +17,6 @@ from .picture import Picture
 MAX_SECONDS = 48 * 3600  # for windows, whose rows follow the timestamps: one wrong stamp could ask for billions
 # A pause costs no decoding, but its rows fill memory like any others, and running out of that would end the whole run.
 PAUSE_SECONDS, MAX_PAUSED_SECONDS = 60, 6 * 3600
-TIME_SLACK = 1e-3  # containers round timestamps to milliseconds
 
 
 class Timeline(Protocol):

@@ -1,7 +1,7 @@
 """The kinds of feature, a file each, and making a spec or a kind from the other."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from .boxes import BoxFeatures
 from .clip import ClipFeatures
 from .i3d import I3dFeatures
 
-__all__ = ["KINDS", "Kind", "KindOptions", "Model", "kind_like_imported", "kind_of", "make_spec", "parsed_options"]
+__all__ = ["KINDS", "Kind", "KindOptions", "Model", "kind_of", "kinds_for_new_videos", "make_spec", "parsed_options"]
 
 OWN_SETTINGS = {"weights", "revision", "precision", "backend", "imported"}  # of every kind's specs
 KINDS: Registry[Kind] = Registry(
@@ -67,7 +67,14 @@ def kind_of(spec: FeatureSpec) -> Kind:
     return kind
 
 
-def kind_like_imported(spec: FeatureSpec, rows: int) -> Kind:
+def kinds_for_new_videos(specs: Sequence[FeatureSpec], imported_rows: Mapping[str, int]) -> list[Kind]:
+    """`imported_rows` says, by kind, how many rows stand in for imported ones. By default there are 16."""
+    return [
+        _like_imported(spec, imported_rows.get(spec.kind, 16)) if spec.imported else kind_of(spec) for spec in specs
+    ]
+
+
+def _like_imported(spec: FeatureSpec, rows: int) -> Kind:
     """What makes `rows` rows for a new video, like those that were imported."""
     kind = KINDS.get(spec.kind)
     if not (kind and (settings := kind.describe_imported(spec, rows))):

@@ -13,13 +13,13 @@ import torch
 from reelqa.cache import FeatureSpec, Rows
 from reelqa.extract.decode.chunks import Chunk
 
-from .decoder_pool import Job, Message, Signal
+from .decoder_pool import BadSpan, Job, Message, Signal
 from .model_runner import ModelRunner
 
 IN_FLIGHT = 2  # batches per GPU: one runs while the next is packed
 WAIT_SECONDS = 5.0  # for a batch to fill, so that a slow decoder does not hold back finished work
 
-Outcome = dict[str, Rows] | str  # by kind, or the cause of failure
+Outcome = dict[str, Rows] | str  # of a clip: by kind, or the cause of failure
 
 
 @dataclass(eq=False)
@@ -27,24 +27,30 @@ class PendingVideo:
     """One pass over a video. It is complete when the pass has ended and nothing is awaited."""
 
     job: Job
-    parts: list[tuple[Chunk, np.ndarray]] = field(default_factory=list)  # chunks without pixels, and their features
+    # By clip and kind: chunks without pixels, and their features.
+    parts: dict[tuple[int, str], list[tuple[Chunk, np.ndarray]]] = field(default_factory=dict)
+    failed: dict[int, str] = field(default_factory=dict)  # by clip
     awaited: int = 0
     ended: bool = False
 
-    def rows(self, spec: FeatureSpec) -> Rows:
-        parts = [Rows(np.empty((0, spec.dim), np.float32), np.empty(0, np.int32), np.empty(0, np.float32))]
-        parts += [Rows(values[c.item_of_row], c.sources, c.times) for c, values in self.parts if c.kind == spec.kind]
-        values, sources, times = map(np.concatenate, zip(*parts, strict=True))
-        order = np.argsort(sources, kind="stable")
-        with np.errstate(over="ignore"):
-            return Rows(values[order].astype(np.float16), sources[order].astype(np.int32), times[order].astype("f4"))
+    def outcomes(self) -> list[Outcome]:
+        return [self.failed.get(clip) or self._outcome(clip) for clip in range(len(self.job.orders))]
 
-    def outcome(self) -> Outcome:
-        rows = {kind.spec.kind: self.rows(kind.spec) for kind in self.job.kinds}
+    def _outcome(self, clip: int) -> Outcome:
+        rows = {kind.spec.kind: self._rows(clip, kind.spec) for kind in self.job.orders[clip].kinds}
         for kind in rows:
             if not np.isfinite(rows[kind].values).all():
                 return f"its {kind} features are not finite in fp16"
         return rows
+
+    def _rows(self, clip: int, spec: FeatureSpec) -> Rows:
+        parts = [Rows(np.empty((0, spec.dim), np.float32), np.empty(0, np.int32), np.empty(0, np.float32))]
+        for chunk, features in self.parts.get((clip, spec.kind), ()):
+            parts.append(Rows(features[chunk.item_of_row], chunk.sources, chunk.times))
+        values, sources, times = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(sources, kind="stable")
+        with np.errstate(over="ignore"):
+            return Rows(values[order].astype(np.float16), sources[order].astype(np.int32), times[order].astype("f4"))
 
 
 class Piece(NamedTuple):
@@ -69,7 +75,7 @@ class Batcher:
 
     def add(self, video: PendingVideo, chunk: Chunk) -> None:
         features = np.empty((len(chunk.items), self._dim), np.float32)
-        video.parts.append((chunk._replace(pixels=np.empty(0)), features))
+        video.parts.setdefault((chunk.clip, chunk.kind), []).append((chunk._replace(pixels=np.empty(0)), features))
         start = 0
         while start < len(features):
             items = chunk.items[start : start + self._size - self._count]
@@ -124,14 +130,14 @@ class Batcher:
 
 def encode(
     messages: Iterator[tuple[Job, Message] | None], runners: Mapping[str, Sequence[ModelRunner]]
-) -> Iterator[tuple[Job, Outcome] | None]:
-    """Yield each job's outcome as it is known, and None in between, so that the caller can keep time."""
+) -> Iterator[tuple[Job, list[Outcome]] | None]:
+    """Yield each job's outcomes as they are known, and None in between, so that the caller can keep time."""
     batchers = {kind: Batcher(copies) for kind, copies in runners.items()}
     videos: dict[Job, PendingVideo] = {}
 
-    def collect(everything: bool = False) -> Iterator[tuple[Job, Outcome]]:
+    def collect(everything: bool = False) -> Iterator[tuple[Job, list[Outcome]]]:
         for batcher in batchers.values():
-            yield from ((video.job, video.outcome()) for video in batcher.collect(everything))
+            yield from ((video.job, video.outcomes()) for video in batcher.collect(everything))
 
     for item in messages:
         match item:
@@ -139,14 +145,16 @@ def encode(
                 videos[job] = PendingVideo(job)
             case job, Chunk() as chunk:
                 batchers[chunk.kind].add(videos[job], chunk)
+            case job, BadSpan(clip, cause):
+                videos[job].failed[clip] = cause
             case job, Signal.END:
                 video = videos.pop(job)
                 video.ended = True
                 if not video.awaited:
-                    yield job, video.outcome()
+                    yield job, video.outcomes()
             case job, str(cause):
                 videos.pop(job, None)
-                yield job, cause
+                yield job, [cause] * len(job.orders)
         yield from collect()
         yield None
     yield from collect(everything=True)

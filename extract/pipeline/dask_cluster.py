@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import joblib
@@ -34,7 +35,8 @@ def extract_on_cluster(request: Request, dataset: Dataset, address: str) -> Summ
         raise ReelError(f"cannot reach a Dask scheduler at {address}: {error}") from error
     dataset = replace(dataset, root=dataset.root.resolve())
     topic = f"reelqa-{uuid.uuid4().hex}"
-    total = min(len(dataset.clips), request.limit or len(dataset.clips))
+    videos = set(islice(dataset.clips, request.limit))
+    total = sum(clip.video in videos for clip in dataset.asked_clips())
     with client, joblib.parallel_config("dask"), progress("Extracting", total, "videos") as advance:
         try:
             client.wait_for_workers(1, WAIT_SECONDS)

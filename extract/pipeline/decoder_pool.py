@@ -20,11 +20,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reelqa.common.errors import ReelError
 from reelqa.common.plugins import pickled_with_plugins
-from reelqa.common.records import Person
+from reelqa.common.records import Clip
 from reelqa.extract.decode.chunks import Chunk
 from reelqa.extract.kinds import Kind
 
@@ -52,19 +52,32 @@ class Signal(Enum):
     END = auto()
 
 
-Message = Chunk | Signal | str  # a string is the cause of a failure, and ends its job
+class BadSpan(NamedTuple):
+    """One of a job's clips has failed, and the others go on."""
+
+    clip: int
+    cause: str
+
+
+Message = Chunk | Signal | BadSpan | str  # a string is the cause of a failure, and ends its job
+
+
+class Order(NamedTuple):
+    clip: Clip
+    kinds: Sequence[Kind]
 
 
 @dataclass(eq=False)
 class Job:
+    """What is wanted of one video: the whole, or any number of spans."""
+
     path: str
-    kinds: Sequence[Kind]
-    people: Sequence[Person] = ()
+    orders: Sequence[Order]
 
     def request(self, threads: int) -> bytes:
         """What a decoder is told. It never loads a kind, whose libraries may take seconds to import."""
-        samplers = {kind.spec.kind: kind.sampler() for kind in self.kinds}
-        return pickle.dumps((self.path, pickled_with_plugins(samplers), self.people, threads, sys.path))
+        orders = [(clip, {kind.spec.kind: kind.sampler() for kind in kinds}) for clip, kinds in self.orders]
+        return pickle.dumps((self.path, pickled_with_plugins(orders), threads, sys.path))
 
 
 class Lost(Exception):

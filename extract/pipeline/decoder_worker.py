@@ -11,36 +11,50 @@ from contextlib import suppress
 from pathlib import Path
 
 from reelqa.common.errors import ReelError
-from reelqa.common.records import Person
+from reelqa.common.records import Clip
+from reelqa.extract.decode.chunks import Collector
 from reelqa.extract.decode.frames import VideoSource, read_video
 from reelqa.extract.decode.nvdec import Nvdec
 from reelqa.extract.decode.samplers import Sampler
+from reelqa.extract.decode.spans import Excerpt, in_passes
 from reelqa.extract.decode.video import DecodeOptions
 
-from .decoder_pool import NO_GPU, Signal
+from .decoder_pool import NO_GPU, BadSpan, Signal
 
 BEAT_SECONDS = 0.2
 RECEIPT = b"."  # for a descriptor, which the parent keeps open until then
 NICENESS = 3  # whatever feeds the GPU must never wait for a core
+OPEN_CLIPS = 32  # that gather pixels at one time; where more spans overlap, the video is read again
 
 
 def decode(
     path: str,
-    samplers: Mapping[str, Sampler],
-    people: Sequence[Person],
+    orders: Sequence[tuple[Clip, Mapping[str, Sampler]]],
     send: Callable[[object], None],
     options: DecodeOptions,
 ) -> None:
-    """Send the chunks of every kind in `samplers`, from one pass over the video."""
+    """Send the chunks of each clip of one video, for every kind that it has a sampler of. The video is indexed once."""
 
     def sample(video: VideoSource) -> None:
         send(Signal.START)
-        collectors = [sampler.collector(kind, video, people) for kind, sampler in samplers.items()]
-        wanted = sorted(set().union(*(collector.frames for collector in collectors)))
-        for index, picture in video.pictures(wanted):
-            for collector in collectors:
-                if index in collector.frames and (chunk := collector.add(index, picture)):
-                    send(chunk)
+        excerpts = {}
+        for number, (clip, _) in enumerate(orders):
+            try:
+                excerpts[number] = Excerpt(video, clip.span)
+            except ReelError as error:
+                send(BadSpan(number, str(error)))
+        for numbers in in_passes(excerpts, OPEN_CLIPS):
+            readers: dict[int, list[tuple[int, Collector]]] = {}  # by the video's frame
+            for number in numbers:
+                (clip, samplers), excerpt = orders[number], excerpts[number]
+                for kind, sampler in samplers.items():
+                    collector = sampler.collector(kind, excerpt, clip.people)
+                    for frame in collector.frames:
+                        readers.setdefault(excerpt.first + frame, []).append((number, collector))
+            for index, picture in video.pictures(sorted(readers)):
+                for number, collector in readers.pop(index):  # so that a finished collector's pixels are let go
+                    if chunk := collector.add(index - excerpts[number].first, picture):
+                        send(chunk._replace(clip=number))
 
     read_video(Path(path), sample, options)
 
@@ -64,10 +78,10 @@ def serve(descriptor: int, nvdec: Nvdec | None) -> None:
     with suppress(EOFError, OSError), connection, channel:  # the parent has no more to ask, or is gone
         send(os.getpid())
         while True:
-            path, samplers, people, threads, import_path = pickle.load(channel)
+            path, orders, threads, import_path = pickle.load(channel)
             sys.path += [folder for folder in import_path if folder not in sys.path]  # for a sampler beside a script
             try:
-                decode(path, pickle.loads(samplers), people, send, DecodeOptions(tick, threads, nvdec))
+                decode(path, pickle.loads(orders), send, DecodeOptions(tick, threads, nvdec))
                 send(Signal.END)
             except ReelError as error:
                 send(str(error))

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import NamedTuple
 
 from reelqa.cache import FeatureCache, ManifestWriter, Rows, ShardWriter, feature_key
 from reelqa.cache.spec import DECODING
@@ -20,7 +21,7 @@ from reelqa.extract.decode.integrity import check_file
 from reelqa.extract.decode.revisions import decodes_differently
 from reelqa.extract.kinds import Kind
 
-from .decoder_pool import DecoderPool, Job, has_nvdec
+from .decoder_pool import DecoderPool, Job, Order, has_nvdec
 from .ranks import Machine
 from .summary import Summary
 
@@ -28,6 +29,7 @@ HASH_AHEAD = 64  # videos: few enough that the decoder still finds them in the p
 NVDEC_VIDEOS = 500  # fewer are done before it has started
 
 Advance = Callable[[int], None]
+Report = Callable[[str, int, str], AbstractContextManager[Advance]]  # as `progress`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +46,8 @@ class Request:
 
 
 @dataclass(eq=False, kw_only=True)
-class ClipJob(Job):
-    id: str
-    keys: dict[str, str]  # by kind
+class CacheJob(Job):
+    keys: Sequence[dict[str, str]]  # for each order, by kind
     stamp: tuple[int, int]
 
     def has_changed(self) -> bool:
@@ -56,28 +57,44 @@ class ClipJob(Job):
             return True
 
 
+class Video(NamedTuple):
+    whole: Clip
+    clips: list[Clip]  # those that are wanted: the whole, spans, or both
+
+
 def extract_share(
+    request: Request, dataset: Dataset, rank: Rank, machine: Machine, report: Report = progress
+) -> Summary:
+    with request.cache.recording(dataset) as manifest:
+        return fill_share(request, dataset, manifest, rank, machine, report)
+
+
+def fill_share(
     request: Request,
     dataset: Dataset,
+    manifest: ManifestWriter,
     rank: Rank,
     machine: Machine,
-    report: Callable[[str, int, str], AbstractContextManager[Advance]] = progress,
+    report: Report = progress,
 ) -> Summary:
     """Split by id first and subtract the cache second, so that ranks agree however far each has come."""
-    with request.cache.recording(dataset) as manifest:
-        filler = CacheFiller(request, manifest)
-        filler.summary.share = str(rank) if rank.world > 1 else ""
-        filler.summary.missing += filter(rank.owns, dataset.missing_videos())
-        clips = [clip for clip in islice(dataset.clips.values(), request.limit) if rank.owns(clip.id)]
-        waiting = [clip for clip in clips if not filler.is_cached(clip)]
-        filler.summary.cached = len(clips) - len(waiting)
-        if waiting:
-            with report("Extracting", len(waiting), "videos") as advance:
-                filler.fill(waiting, machine, advance)
-        unfinished = {*filler.summary.failed, *filler.summary.missing}
-        for kind in request.kinds:
-            manifest.note_stored(kind.spec, (clip.id for clip in clips if clip.id not in unfinished))
-        return filler.summary
+    filler = CacheFiller(request, manifest)
+    filler.summary.share = str(rank) if rank.world > 1 else ""
+    filler.summary.missing += filter(rank.owns, dataset.missing_videos())
+    own = set(filter(rank.owns, islice(dataset.clips, request.limit)))
+    clips = [clip for clip in dataset.asked_clips() if clip.video in own]
+    videos = {id: Video(whole, []) for id, whole in dataset.clips.items() if id in own}
+    for clip in clips:
+        videos[clip.video].clips.append(clip)
+    waiting = [video for video in map(filler.without_cached, videos.values()) if video.clips]
+    if count := sum(len(video.clips) for video in waiting):
+        with report("Extracting", count, "clips" if any(clip.span for clip in clips) else "videos") as advance:
+            filler.fill(waiting, machine, advance)
+    filler.summary.cached += len(clips) - count
+    unfinished = {*filler.summary.failed, *filler.summary.missing}
+    for kind in request.kinds:
+        manifest.note_stored(kind.spec, (clip for clip in clips if unfinished.isdisjoint((clip.id, clip.video))))
+    return filler.summary
 
 
 class CacheFiller:
@@ -95,7 +112,7 @@ class CacheFiller:
         self._takers: dict[str, tuple[str, ...]] = {}  # for each clip, those decoded for the keys that it lacks
 
     def _keys(self, clip: Clip, content: str) -> dict[str, str]:
-        return {kind: feature_key(features.spec, content, clip.people) for kind, features in self._sets.items()}
+        return {kind: feature_key(features.spec, content, clip) for kind, features in self._sets.items()}
 
     def _lacking(self, clip: Clip, content: str) -> dict[str, str]:
         oldest = DECODING if content in self._misread else 1
@@ -109,11 +126,12 @@ class CacheFiller:
         decodings = (self._sets[kind].decoding_of(key) for kind, key in self._keys(clip, content).items())
         return any(0 < decoding < DECODING for decoding in decodings)
 
-    def is_cached(self, clip: Clip) -> bool:
-        content = self._manifest.remembered(clip)
-        if content is None or self._lacking(clip, content):
-            return False
-        return not (self._needs_check(clip, content) and is_readable(self._manifest.path(clip)))
+    def without_cached(self, video: Video) -> Video:
+        if (content := self._manifest.remembered(video.whole)) is None:
+            return video
+        if self._needs_check(video.whole, content) and is_readable(self._manifest.path(video.whole)):
+            return video
+        return Video(video.whole, [clip for clip in video.clips if self._lacking(clip, content)])
 
     def _identify(self, clip: Clip) -> tuple[tuple[int, int], str]:
         path = self._manifest.path(clip)
@@ -126,39 +144,44 @@ class CacheFiller:
                 self._manifest.note_checked(content)
         return before, content
 
-    def _identified(self, clips: list[Clip], pool: ThreadPoolExecutor) -> Iterator[tuple[Clip, Future]]:
-        ahead: deque[tuple[Clip, Future]] = deque()
-        for clip in clips:
-            ahead.append((clip, pool.submit(self._identify, clip)))
+    def _identified(self, videos: list[Video], pool: ThreadPoolExecutor) -> Iterator[tuple[Video, Future]]:
+        ahead: deque[tuple[Video, Future]] = deque()
+        for video in videos:
+            ahead.append((video, pool.submit(self._identify, video.whole)))
             if len(ahead) > HASH_AHEAD:
                 yield ahead.popleft()
         yield from ahead
 
-    def _jobs(self, clips: list[Clip], pool: ThreadPoolExecutor, advance: Advance) -> Iterator[Job]:
-        """The clips that need decoding, hashed just ahead of it. The others are settled on the way."""
-        for clip, identity in self._identified(clips, pool):
+    def _jobs(self, videos: list[Video], pool: ThreadPoolExecutor, advance: Advance) -> Iterator[Job]:
+        """The videos that need decoding, hashed just ahead of it. The others are settled on the way."""
+        for (whole, clips), identity in self._identified(videos, pool):
+            keys = {}
             try:
                 before, content = identity.result()
+                keys = {clip: taken for clip in clips if (taken := self._take_keys(clip, content))}
             except FileNotFoundError:
-                self.summary.missing.append(clip.id)
+                self.summary.missing.append(whole.id)
             except (OSError, ReelError) as error:
-                self.summary.failed[clip.id] = getattr(error, "strerror", None) or str(error)
-            else:
-                lacking = self._lacking(clip, content)
-                takers = {kind: self._taken[kind].setdefault(key, clip.id) for kind, key in lacking.items()}
-                self._takers[clip.id] = tuple(takers.values())
-                if keys := {kind: key for kind, key in lacking.items() if takers[kind] == clip.id}:
-                    kinds = [kind for kind in self._request.kinds if kind.spec.kind in keys]
-                    yield ClipJob(self._manifest.path(clip), kinds, clip.people, id=clip.id, keys=keys, stamp=before)
-                    continue
-            advance(1)
+                self.summary.failed[whole.id] = getattr(error, "strerror", None) or str(error)
+            if len(clips) > len(keys):
+                advance(len(clips) - len(keys))
+            if keys:
+                orders = [Order(clip, [k for k in self._request.kinds if k.spec.kind in keys[clip]]) for clip in keys]
+                yield CacheJob(self._manifest.path(whole), orders, keys=list(keys.values()), stamp=before)
 
-    def fill(self, clips: list[Clip], machine: Machine, advance: Advance) -> None:
+    def _take_keys(self, clip: Clip, content: str) -> dict[str, str]:
+        """By kind, the keys that the cache lacks and that no earlier clip will give."""
+        lacking = self._lacking(clip, content)
+        takers = {kind: self._taken[kind].setdefault(key, clip.id) for kind, key in lacking.items()}
+        self._takers[clip.id] = tuple(takers.values())
+        return {kind: key for kind, key in lacking.items() if takers[kind] == clip.id}
+
+    def fill(self, videos: list[Video], machine: Machine, advance: Advance) -> None:
         pool = ThreadPoolExecutor(HASH_THREADS)
         try:
-            jobs = self._jobs(clips, pool, advance)
+            jobs = self._jobs(videos, pool, advance)
             if first := next(jobs, None):  # a folder that was only moved or copied needs no model
-                self._run(chain([first], jobs), len(clips), machine, advance)
+                self._run(chain([first], jobs), len(videos), machine, advance)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self._settle()
@@ -193,21 +216,23 @@ class CacheFiller:
                     decoders.add_nvdec(device.index, nvdec_decoders(device))
             for finished in encode(decoders.messages(), runners):
                 if finished:
-                    job, outcome = finished
-                    assert isinstance(job, ClipJob)
-                    self._store(job, outcome, writers)
-                advance(bool(finished))
+                    job, outcomes = finished
+                    assert isinstance(job, CacheJob)
+                    self._store(job, outcomes, writers)
+                advance(len(finished[1]) if finished else 0)
                 for writer in writers.values():
                     writer.publish_if_due()
 
-    def _store(self, job: ClipJob, outcome: dict[str, Rows] | str, writers: dict[str, ShardWriter]) -> None:
-        if isinstance(outcome, str):
-            self.summary.failed[job.id] = outcome
-        elif job.has_changed():
-            self.summary.failed[job.id] = "it changed while being read"
-        else:
-            for kind, rows in outcome.items():
-                writers[kind].add(job.keys[kind], rows)
+    def _store(self, job: CacheJob, outcomes: list[dict[str, Rows] | str], writers: dict[str, ShardWriter]) -> None:
+        has_changed = job.has_changed()
+        for (clip, _), keys, outcome in zip(job.orders, job.keys, outcomes, strict=True):
+            if isinstance(outcome, str):
+                self.summary.failed[clip.id] = outcome
+            elif has_changed:
+                self.summary.failed[clip.id] = "it changed while being read"
+            else:
+                for kind, rows in outcome.items():
+                    writers[kind].add(keys[kind], rows)
 
     def _check_writable(self) -> None:
         for features in self._sets.values():

@@ -10,10 +10,10 @@ from typing import Any
 from reelqa.cache import FeatureSpec, Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.ranks import Rank
-from reelqa.common.records import Person
-from reelqa.extract.kinds import Kind, kind_like_imported, kind_of
+from reelqa.common.records import Clip, Person, Span
+from reelqa.extract.kinds import Kind, kind_of, kinds_for_new_videos
 
-from .decoder_pool import TIME_LIMIT, DecoderPool, Job
+from .decoder_pool import TIME_LIMIT, DecoderPool, Job, Order
 from .ranks import this_machine
 
 MAX_THREADS = 8
@@ -30,25 +30,28 @@ class Extractor:
         imported_rows: Mapping[str, int] | None = None,
     ) -> None:
         """`imported_rows` says, by kind, how many rows stand in for imported ones. By default there are 16."""
-        rows = imported_rows or {}
-        self._kinds = [kind_like_imported(s, rows.get(s.kind, 16)) if s.imported else kind_of(s) for s in specs]
+        self._kinds = kinds_for_new_videos(specs, imported_rows or {})
         self._device, self._time_limit = device, time_limit
         self._runners: dict[str, Any] = {}
         self._decoders: DecoderPool | None = None
         self._lock = threading.Lock()
 
-    def rows(self, path: Path | str, people: Sequence[Person] = ()) -> dict[str, Rows]:
-        """The rows of each kind for a video file or frame folder, as the cache would hold them."""
+    def rows(self, path: Path | str, people: Sequence[Person] = (), span: Span | None = None) -> dict[str, Rows]:
+        """The rows of each kind for a video file or frame folder, as the cache would hold them.
+
+        With a span, the people's times count from its start.
+        """
         from .batcher import encode
 
+        job = Job(str(Path(path).absolute()), [Order(Clip("", "", tuple(people), span=span), self._kinds)])
         with self._lock:
             if self._decoders is None:
                 self._decoders = DecoderPool(1, self._time_limit, min(this_machine(Rank()).cores, MAX_THREADS))
                 weakref.finalize(self, self._decoders.close)
             try:
-                self._decoders.start(iter([Job(str(Path(path).absolute()), self._kinds, people)]))
+                self._decoders.start(iter([job]))
                 self._runners = self._runners or {kind.spec.kind: self._load(kind) for kind in self._kinds}
-                [(_, outcome)] = filter(None, encode(self._decoders.messages(), self._runners))
+                [(_, [outcome])] = filter(None, encode(self._decoders.messages(), self._runners))
             except BaseException:
                 self.close()
                 raise

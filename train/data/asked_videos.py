@@ -5,10 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from reelqa.cache.advice import command, extract_command
-from reelqa.cache.data_folder import folder_id
+from reelqa.cache.advice import command
 from reelqa.common.content import content_key
-from reelqa.common.datasets import READERS
 from reelqa.common.datasets.folders import list_folder
 from reelqa.common.datasets.questions import ASKED
 from reelqa.common.datasets.tables import read_rows
@@ -76,32 +74,20 @@ class AskedVideos:
         return seen is not None and content_key(str(file)) == seen.key
 
     def how_to_answer(self) -> str:
-        """A sentence with the commands that answer the questions about new videos."""
-        specs, cache = [found.spec for found in self._corpus.features], self._corpus.cache.path
-        if any(spec.imported for spec in specs):
-            return "the run's features were imported, so give each new video's path to `reelqa ask`."
+        """A sentence with the command that answers the questions about new videos."""
+        corpus = self._corpus
+        if any(found.spec.imported and "weights" not in found.spec.settings for found in corpus.features):
+            return "the run's features were imported, and no model is known that makes such."
         meant = [self._files(name) for name in {row["video"] for _, row in read_rows(self._questions, ASKED)}]
+        folder: object = "FOLDER"
         if all(meant):
             files = [candidates[0].resolve() for candidates in meant]
-            # The file's own folder has the other videos that it names too.
             are_below = all(file.is_relative_to(self._folder.resolve()) for file in files)
-            folder = self._folder if are_below else Path(os.path.commonpath([file.parent for file in files]))
-            if self._would_extract(dataset := self._name_for(folder), folder, files):
-                predict = command(cache, "predict", self._run, self._questions, "--dataset", dataset, *self._options)
-                return f"run `{extract_command(cache, dataset, folder, like=self._run)}`, then `{predict}`."
-        return "put them in a folder of their own with a file of just their questions, and `predict` that file."
+            folder = self._folder if are_below else os.path.commonpath([file.parent for file in files])
+        elif not any(meant) and corpus.manifest.is_here and self._names_only_cached_videos():
+            folder = corpus.dataset.root
+        words = "predict", self._run, self._questions, "--videos", folder, *self._options
+        return f"run `{command(corpus.cache.path, *words)}`."
 
-    def _would_extract(self, name: str, folder: Path, files: list[Path]) -> bool:
-        """A folder's own question files may leave them out, or not be readable."""
-        try:
-            clips = self._corpus.cache.read_dataset(name, folder).clips.values()
-        except ReelError:
-            return False
-        return set(files) <= {(folder / clip.path).resolve() for clip in clips}
-
-    def _name_for(self, folder: Path) -> str:
-        """The folder's own name, unless that stands for a published set or another folder."""
-        name, cache = re.sub(r"[^\w-]+", "-", folder.resolve().name).strip("-") or "new", self._corpus.cache
-        own = cache.manifest_of(name, folder).ref
-        taken = {*READERS, *(manifest.name for manifest in cache.manifests() if manifest.ref != own)}
-        return f"{name}-{folder_id(folder)}" if name in taken else name
+    def _names_only_cached_videos(self) -> bool:
+        return all(self._corpus.names.find(row["video"], where) for where, row in read_rows(self._questions, ASKED))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,20 +24,28 @@ class Corpus:
         """`features` are kinds, or feature sets' ids or models."""
         self.cache, self.manifest = cache, manifest
         self.dataset = dataset
-        self.features: list[Features] = [cache.select(manifest, name, dataset.clips) for name in features]
-        self.videos = Videos.cached(dataset.clips, self.features)
+        self.features: list[Features] = [cache.select(manifest, name, dataset.all_clips) for name in features]
+        self.videos = Videos.cached(dataset.all_clips, self.features)
+
+    def with_questions(self, questions: Sequence[Question]) -> "Corpus":
+        """One that also has the spans of these further questions, as far as the cache holds them."""
+        if all(clip in self.videos.clips for question in questions if question.span for clip in question.clip_ids):
+            return self
+        dataset = replace(self.dataset, questions=[*self.dataset.questions, *questions])
+        return Corpus(self.cache, self.manifest, dataset, [found.spec.id for found in self.features])
 
     @cached_property
     def _usable(self) -> set[str]:
-        return {clip for clip in self.dataset.clips if all(clip in found for found in self.features)}
+        return {clip for clip in self.dataset.all_clips if all(clip in found for found in self.features)}
 
     def has_features(self, question: Question) -> bool:
         return self._usable.issuperset(question.clip_ids)
 
-    def labelled(self, split: str) -> list[Question]:
-        return [question for question in self.dataset.split(split) if question.answer is not None]
+    def labelled(self, split: str | None = None) -> list[Question]:
+        """Those with an answer, of one split or of all."""
+        return [q for q in self.dataset.questions if q.answer is not None and split in (None, q.split)]
 
-    def usable(self, split: str) -> list[Question]:
+    def usable(self, split: str | None = None) -> list[Question]:
         return list(filter(self.has_features, self.labelled(split)))
 
     @cached_property
@@ -91,12 +100,17 @@ class Corpus:
     def how_to_extract(self) -> str:
         return how_to_get(self.cache.path, self.dataset.name, self.dataset.root, [f.spec for f in self.features])
 
+    def require_any_features(self, questions: Sequence[Question]) -> None:
+        if not any(map(self.has_features, questions)):
+            raise ReelError(f"none of the {len(questions):,} questions has features. {self.how_to_extract()}")
+
     def require_features(self, questions: Sequence[Question], remedy: str = "") -> None:
         lacking = [question for question in questions if not self.has_features(question)]
         if not (videos := sorted({question.video for question in lacking})):
             return
         clips, root = self.dataset.clips, self.dataset.root
-        needed = sorted({clip for question in lacking for clip in question.clip_ids} - self._usable)
+        whole = {clip for question in lacking if not question.span for clip in question.clip_ids} - self._usable
+        needed = sorted(whole | {question.video for question in lacking if question.span})
         causes = []
         if changed := [clip for clip in needed if clip in clips and self.has_changed(clip)]:
             causes.append(f"Changed since they were extracted: {first_few(changed)}.")
@@ -114,7 +128,7 @@ class Corpus:
         """What recognises a question's videos in any data set: their content and, where imported, their ids."""
         seen, imported = self.manifest.contents.seen, [found for found in self.features if found.spec.imported]
         marks = set()
-        for clip in question.clip_ids:
+        for clip in question.video_ids:
             own = {found.stored[clip] for found in imported if clip in found.stored}
             if clip in seen:
                 own.add(seen[clip].key)
@@ -123,26 +137,27 @@ class Corpus:
 
     def earlier_contents(self, question: Question) -> set[str]:
         """What a question's videos were before they were replaced, perhaps only by another encoding."""
-        return {seen.key for clip in question.clip_ids for seen, _ in self.manifest.log.replaced.get(clip, ())}
+        return {seen.key for clip in question.video_ids for seen, _ in self.manifest.log.replaced.get(clip, ())}
 
     def questions_digest(self) -> str:
         """Recognises the training questions in another cache."""
-        return json_digest([(q.video, q.text, q.answer) for q in self.labelled("train")])
+        return json_digest([(q.video, q.text, q.answer, *q.particulars) for q in self.labelled("train")])
 
-    def digest(self) -> str:
-        """Covers everything that training reads."""
-        questions = self.usable("train") + self.usable("val")
-        ids = sorted({clip for question in questions for clip in question.clip_ids} & self.dataset.clips.keys())
-        clips = [(self.dataset.clips[clip], [found.stored[clip] for found in self.features]) for clip in ids]
-        return json_digest([questions, clips])
+    def digest(self, questions: Sequence[Question]) -> str:
+        """Covers everything that training on these questions reads."""
+        ids = sorted({clip for question in questions for clip in question.clip_ids})
+        # A span's id tells it, and earlier runs' digests have no such field.
+        clips = [(self.videos.clips[clip][:-1], [found.stored[clip] for found in self.features]) for clip in ids]
+        return json_digest([[question.as_hashed() for question in questions], clips])
 
-    def content_digest(self) -> str:
+    def content_digest(self, questions: Sequence[Question]) -> str:
         """As `digest`, but blind to what the videos are called and where they lie."""
 
-        def inputs(video: str) -> list[object]:
-            clip = self.dataset.clips[video]
-            return [clip.people, clip.subtitles, [found.stored[video] for found in self.features]]
+        def inputs(id: str) -> list[object]:
+            clip = self.videos.clips[id]
+            return [clip.people, clip.subtitles, [found.stored[id] for found in self.features]]
 
-        questions = self.usable("train") + self.usable("val")
-        digests = {video: json_digest(inputs(video)) for video in {v for q in questions for v in q.clip_ids}}
-        return json_digest([(q.split, q.text, q.answer, [digests[video] for video in q.clip_ids]) for q in questions])
+        digests = {clip: json_digest(inputs(clip)) for clip in {clip for q in questions for clip in q.clip_ids}}
+        return json_digest(
+            [(q.split, q.text, q.answer, [digests[clip] for clip in q.clip_ids], *q.particulars) for q in questions]
+        )

@@ -14,6 +14,7 @@ from .corpus import Corpus
 class QuestionDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """A split's questions: `id`, `video`, `question`, `answer` (empty if unknown) and fp32 `features` [rows, dim].
 
+    `options` and `other_answers` are each one text with a line for each, so that any numbers of them can be batched.
     It holds no open file, so it works in spawned and forked workers. `rows` spreads that many rows over each video,
     which lets features of uneven length be stacked. `mask` [rows] is false for the zeros that a video without any,
     such as a clip with no boxes, then gets.
@@ -51,6 +52,8 @@ class QuestionDataset(torch.utils.data.Dataset[dict[str, Any]]):
             "video": question.video,
             "question": question.text,
             "answer": question.answer or "",
+            "options": "\n".join(question.options),
+            "other_answers": "\n".join(question.other_answers),
             "features": torch.tensor(values, dtype=torch.float32),
             "mask": torch.full((len(values),), self._videos.count(*where) > 0),
         }

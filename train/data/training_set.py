@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Self
 
 from reelqa.common.files import read_json, write_json
 from reelqa.common.records import Question
 
-from .corpus import Corpus
+from .training_data import TrainingData
 from .vocabulary import count_answers
 
 FILE = "training_set.json"
@@ -22,27 +23,45 @@ class TrainingSet:
     content_digest: str  # see `Corpus.content_digest`
     commonest_answer: str
     commonest_by_type: dict[str, str]
+    mean_count: float | None = None  # of the answers to questions of the form "count"
+    spellings: dict[str, str] = field(default_factory=dict)  # as in `Dataset`
+    # Those that the run had met before it began, if it began from another. None where that one has no record.
+    earlier_train_videos: list[str] | None = field(default_factory=list)
+    earlier_val_videos: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, corpus: Corpus) -> Self:
-        def videos(split: str) -> list[str]:
-            return sorted({video for question in corpus.usable(split) for video in corpus.fingerprints(question)})
-
-        questions = corpus.usable("train")
+    def of(cls, data: TrainingData) -> Self:
+        questions = [question for part in data.parts for question in part.train if not question.options]
         by_type = defaultdict(list)
         for question in questions:
             by_type[question.type].append(question)
+        counts = [int(question.answer or 0) for question in questions if question.is_count]
         return cls(
-            train_videos=videos("train"),
-            val_videos=videos("val"),
-            content_digest=corpus.content_digest(),
+            train_videos=sorted(
+                {mark for corpus, train, _ in data.parts for q in train for mark in corpus.fingerprints(q)}
+            ),
+            val_videos=sorted({mark for corpus, _, val in data.parts for q in val for mark in corpus.fingerprints(q)}),
+            content_digest=data.content_digest(),
             commonest_answer=_commonest(questions),
             commonest_by_type={kind: _commonest(group) for kind, group in by_type.items()},
+            mean_count=fmean(counts) if counts else None,
+            spellings={key: text for part in data.parts for key, text in part.corpus.dataset.spellings.items()},
+        )
+
+    def after(self, earlier: "TrainingSet | None") -> Self:
+        """For a run that begins from one that learned from `earlier`."""
+        if earlier is None or earlier.earlier_train_videos is None:
+            return replace(self, earlier_train_videos=None)
+        return replace(
+            self,
+            earlier_train_videos=sorted({*earlier.train_videos, *earlier.earlier_train_videos}),
+            earlier_val_videos=sorted({*earlier.val_videos, *earlier.earlier_val_videos}),
+            spellings=earlier.spellings | self.spellings,
         )
 
     def guesses(self, questions: Sequence[Question]) -> dict[str, list[str]]:
         """Each baseline's answers: what one says with neither video nor model."""
-        if not self.commonest_answer:
+        if not self.commonest_answer or all(question.options for question in questions):
             return {}
         by_type = [self.commonest_by_type.get(question.type, self.commonest_answer) for question in questions]
         return {"commonest answer": [self.commonest_answer] * len(questions), "commonest answer of the type": by_type}

@@ -20,6 +20,12 @@ def count_answers(questions: Iterable[Question], limit: int | None = None) -> di
     return dict(_commonest_first(counts)[:limit])
 
 
+def extended(counts: Mapping[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    """A vocabulary with further answers after its own, which keep their places."""
+    index = AnswerIndex(list(map(normalise_answer, counts)))
+    return {**counts, **{answer: count for answer, count in more.items() if index.find(answer) is None}}
+
+
 def _commonest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 

@@ -60,14 +60,15 @@ class TrainingLoop:
     """Trains from the folder's checkpoint, if any, and stores the weights of the epoch that is best on val.
 
     A request to stop is met between two steps, or where `validate` raises `Stopped`, and leaves a checkpoint.
+    `validate` is told the epoch, and scores the head as it stands.
     """
 
     def __init__(
         self,
         head: Head,
         examples: Examples,
-        validate: Callable[[], float],
-        folder: Path,
+        validate: Callable[[int], float],
+        folder: Path | None,
         log: Callable[[dict[str, Any]], None],
         request: StopRequest,
     ) -> None:
@@ -81,19 +82,28 @@ class TrainingLoop:
         is_on_several_gpus = head.device.type == "cuda" and process_rank().world > 1
         self._steps_between_stops = CHECK_STEPS if is_on_several_gpus else 1
 
-    def run(self) -> list[dict[str, Any]]:
-        """Returns an entry for each epoch."""
-        resumed_epochs = len(self._at.history)
+    def run(self, is_trained: bool = False) -> list[dict[str, Any]]:
+        """Returns an entry for each epoch. A head that `is_trained` is a candidate as it comes, as epoch 0."""
+        resumed_epochs = [entry["epoch"] for entry in self._at.entries]
         try:
+            if is_trained and not self._at.before:
+                self._score_start()
             while len(self._at.history) < self._epochs:
                 self._train_epoch()
         except Stopped:
             self._save_checkpoint()
             raise
-        if best_epoch(self._at.history)["epoch"] <= resumed_epochs:
+        if best_epoch(self._at.entries)["epoch"] in resumed_epochs:
             self._checkpoints.save(self._at)  # that epoch must answer val once more, and may be stopped while it does
         self._checkpoints.save_best()
-        return self._at.history
+        return self._at.entries
+
+    def _score_start(self) -> None:
+        self._at.before = {"epoch": 0, "loss": None, "val": self._validate(0), "seconds": 0.0}
+        self._checkpoints.keep_as_best()
+        if process_rank().number == 0:
+            note("before training: val {val:.1f}".format(**self._at.before))
+            self._log(self._at.before)
 
     def _train_epoch(self) -> None:
         self._clock = time.monotonic()
@@ -113,9 +123,10 @@ class TrainingLoop:
         """Score the averaged weights on val, keep them if they are the best so far, and go on to the next epoch."""
         at = self._at
         with self._stepper.averaged(at.total_steps):
-            entry = {"epoch": len(at.history) + 1, "loss": loss, "val": self._validate(), "seconds": at.seconds}
-            self._at = Position([*at.history, entry], total_steps=at.total_steps)
-            if best_epoch(self._at.history) is entry:
+            epoch = len(at.history) + 1
+            entry = {"epoch": epoch, "loss": loss, "val": self._validate(epoch), "seconds": at.seconds}
+            self._at = Position([*at.history, entry], total_steps=at.total_steps, before=at.before)
+            if best_epoch(self._at.entries) is entry:
                 self._checkpoints.keep_as_best()
         return entry
 

@@ -43,7 +43,11 @@ class Stepper:
         averaged = [*self.weights, *(name for name in self.buffers if name.endswith(RUNNING_STATISTICS))]
         self.average = {name: torch.zeros_like(self.learned[name]) for name in averaged if self.blend < 1}
         parallel = distributed.is_initialized()
-        self.model = DistributedDataParallel(head, broadcast_buffers=False) if parallel else head
+        self.model: nn.Module = head
+        if parallel:
+            self.model = DistributedDataParallel(
+                head, broadcast_buffers=False, find_unused_parameters=head.has_idle_weights
+            )
         capturing = gpu and config.cuda_graphs and head.can_capture and not parallel and not self.scaler.is_enabled()
         self.graphs = Graphs(self._step, self.optimizer.zero_grad) if capturing else None
 

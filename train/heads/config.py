@@ -1,7 +1,7 @@
 """The settings that every head shares."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import ClassVar, Literal, Self
 
 from reelqa.common.errors import ReelError
@@ -19,6 +19,9 @@ class LoopConfig(Settings):
     derived: ClassVar[tuple[str, ...]] = ("rows",)  # those that always do
     incidental: ClassVar[tuple[str, ...]] = ("cuda_graphs", "precision")  # the model that is trained stays the same
     decoding_settings: ClassVar[Mapping[str, str]] = {}  # the incidental setting that steers each decoding
+
+    # Beside the loop's own, the settings that a run does not take over from the one that it begins from.
+    not_inherited: ClassVar[tuple[str, ...]] = ()
 
     epochs: int = positive(10)
     seed: int = field(default=0, metadata={"at least": 0, "below": 2**63})
@@ -59,6 +62,11 @@ class LoopConfig(Settings):
     def for_dataset(self, dataset: Dataset, given: Collection[str]) -> Self:
         """With the values that the recipe has for a published set, where the user gave none."""
         return self
+
+    def continued(self, recipe: Self) -> Self:
+        """For a run that begins from one with these settings: the same model, trained as the recipe says."""
+        of_training = {setting.name for setting in fields(LoopConfig)} - {"blind", "frames", "rows"}
+        return replace(self, **{name: getattr(recipe, name) for name in (*of_training, *self.not_inherited)})
 
     def may_read(self, kind: str) -> bool:
         """Whether these settings leave room for a kind of feature."""

@@ -80,6 +80,19 @@ def output_mlp(width: int, outputs: int, dropout: float, batch_norm: bool) -> nn
     return nn.Sequential(nn.Linear(width, width), nn.ELU(), *norm, nn.Dropout(dropout), nn.Linear(width, outputs))
 
 
+def silent_linear(inputs: int, outputs: int) -> nn.Linear:
+    """A layer that starts at zero, so that its term grows only as far as it helps."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def dot(x: Tensor, answers: Tensor) -> Tensor:
+    """[B, D] with [A, D], or with each question's own [B, A, D], to [B, A]."""
+    return x @ answers.T if answers.ndim == 2 else (answers * x[:, None]).sum(-1)
+
+
 def masked_mean(x: Tensor, mask: Tensor) -> Tensor:
     """[B, L, D] and [B, L] to [B, D]."""
     return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)

@@ -12,6 +12,7 @@ from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
 from reelqa.common.files import json_digest, write_json
 from reelqa.common.plugins import plugin_options
+from reelqa.common.records import Question
 from reelqa.train.engine.weights import WEIGHTS, load_tensors, set_weights
 from reelqa.train.heads import HEADS, Head
 from reelqa.train.migration import upgraded_record
@@ -32,9 +33,14 @@ class Run:
     data_digest: str
     skip_missing: bool
     head_source: str | None = None  # for a plug-in, the hash of its code
+    further_datasets: dict[str, str] = field(default_factory=dict)  # each with its `questions_digest`
+    forms: list[str] = field(default_factory=lambda: ["open"])  # of its training questions
+    folds: int = 0
+    began_from: dict[str, str] | None = None  # the "folder" and "model_digest" of the run whose weights it took
     # These are set when training has finished:
     history: list[dict[str, Any]] | None = None
-    calibration: list[float] | None = None
+    calibration: list[float] | None = None  # for open-ended questions
+    other_calibrations: dict[str, list[float]] = field(default_factory=dict)  # by form
     frozen: str | None = None  # the hash of its file of frozen weights, if it has one
     witness: list[float] | None = None  # for a plug-in, what it answered about a made-up video
     scored_digest: str | None = field(default=None, compare=False)  # its `model_digest` in an earlier format
@@ -62,6 +68,18 @@ class Run:
     def model_digest(self) -> str:
         """Changes when the run trains further."""
         return self.scored_digest or json_digest([self.settings, self.history, self.calibration])
+
+    @property
+    def datasets(self) -> dict[str, str]:
+        """All that it was trained on, each with the digest of its training questions."""
+        return {self.dataset: self.questions_digest} | self.further_datasets
+
+    def calibration_of(self, form: str) -> list[float] | None:
+        return self.calibration if form == "open" else self.other_calibrations.get(form)
+
+    def as_asked(self, question: Question) -> Question:
+        """A new question to a run that has learned only to count asks for a count."""
+        return question._replace(is_count=True) if self.forms == ["count"] else question
 
     @property
     def specs(self) -> dict[str, FeatureSpec]:

@@ -27,11 +27,22 @@ def latest_unfinished(head: str | None) -> Path:
 
 
 def require_same_task(
-    run: Run, head: str | None, recipe: str | None, dataset: str | None, features: Sequence[str], cache: FeatureCache
+    run: Run,
+    head: str | None,
+    recipe: str | None,
+    datasets: Sequence[str],
+    features: Sequence[str],
+    folds: int | None,
+    origin: Run | None,
+    cache: FeatureCache,
 ) -> None:
     clashes = [own for own, asked in ((run.head, head), (run.recipe, recipe)) if asked not in (None, own)]
-    if dataset and dataset.partition("@")[0] != run.dataset.partition("@")[0]:
-        clashes.append(run.dataset)
+    if datasets and [name.partition("@")[0] for name in datasets] != [ref.partition("@")[0] for ref in run.datasets]:
+        clashes.append(",".join(run.datasets))
+    if folds not in (None, run.folds):
+        clashes.append(f"--folds {run.folds}" if run.folds else "no --folds")
+    if origin and origin.model_digest != (run.began_from or {}).get("model_digest"):
+        clashes.append(f"--from {run.began_from['folder']}" if run.began_from else "no --from")
     own_ids, sets = {spec.id for spec in run.features}, cache.feature_sets()
     meant = ({found.spec.id for found in sets_named(sets, name)} for name in features if name not in run.specs)
     if any(map(own_ids.isdisjoint, meant)):
@@ -60,7 +71,11 @@ def resumed_config(run: Run, given: Mapping[str, Any], cache: FeatureCache) -> A
 
 def _command(run: Run, config: Any, cache: FeatureCache) -> str:
     """What trains a new run like this one, with these settings."""
-    words = ["train", "--head", run.head, "--recipe", run.recipe, "--dataset", run.dataset]
+    words = ["train", "--head", run.head, "--recipe", run.recipe, "--dataset", ",".join(run.datasets)]
+    if run.began_from:
+        words += ["--from", run.began_from["folder"]]
+    if run.folds:
+        words += ["--folds", str(run.folds)]
     if run.features:
         words += ["--features", ",".join(spec.id for spec in run.features)]
     usual = run.head_class.recipes[run.recipe]

@@ -20,7 +20,9 @@ def _identity(run: Run, ignored: Collection[str]) -> str:
     settings = settings_without(run, ignored)
     if os.path.isdir(folder := os.path.expanduser(settings.get("language_model", ""))):
         settings["language_model"] = os.path.realpath(folder)
-    return json_digest([run.head, run.head_source, settings, sorted(spec.id for spec in run.features), run.data_digest])
+    start = run.began_from and run.began_from["model_digest"]
+    features = sorted(spec.id for spec in run.features)
+    return json_digest([run.head, run.head_source, settings, features, run.data_digest, run.folds, start])
 
 
 def _family(run: Run, decoding: str | None) -> str:

@@ -17,7 +17,7 @@ from reelqa.train.runs.record import Run
 
 from .scores import caveats, confusions, group_table, headlines
 
-FrameLoader = Callable[[Path, int], np.ndarray]  # a video and a count, to uint8 [count, H, W, 3]
+FrameLoader = Callable[..., np.ndarray]  # a video, a count and any span, to uint8 [count, H, W, 3]
 
 EXAMPLES = 6  # right ones, and as many wrong ones
 STRIP_FRAMES = 4
@@ -66,8 +66,13 @@ def _curves(history: list[dict[str, Any]]) -> str:
     figure = Figure(figsize=(9, 2.6), layout="constrained")
     best = best_epoch(history)
     for axes, key, title in zip(figure.subplots(1, 2), ("loss", "val"), ("Training loss", "Score on val"), strict=True):
-        axes.plot([entry["epoch"] for entry in history], [entry[key] for entry in history], ".-", color="#2b6cb0")
-        axes.plot(best["epoch"], best[key], "o", color="#dd6b20", label="epoch kept")
+        axes.plot(
+            [entry["epoch"] for entry in history],
+            np.array([entry[key] for entry in history], float),
+            ".-",
+            color="#2b6cb0",
+        )
+        axes.plot([best["epoch"]], np.array([best[key]], float), "o", color="#dd6b20", label="epoch kept")
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
@@ -79,11 +84,11 @@ def _strip(corpus: Corpus, question: Question, frames: FrameLoader | None) -> st
     """A few frames side by side; of a scene, those of its middle shot."""
     from PIL import Image
 
-    middle = question.clip_ids[len(question.clip_ids) // 2]
+    middle = question.video_ids[len(question.video_ids) // 2]
     if frames is None or (path := corpus.file_of(middle)) is None:
         return None
     try:
-        image = Image.fromarray(np.hstack(list(frames(path, STRIP_FRAMES))))
+        image = Image.fromarray(np.hstack(list(frames(path, STRIP_FRAMES, *filter(None, [question.span])))))
     except (ReelError, OSError):
         return None  # the scores come from the cache, whatever has become of the file
     image.thumbnail((640, 120))

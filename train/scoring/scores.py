@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reelqa.common.errors import ReelError
-from reelqa.common.records import Question, answer_key, is_correct
+from reelqa.common.records import COUNTS, Question, answer_key, is_correct, word_f1
 from reelqa.common.table import table
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.training_set import TrainingSet
@@ -15,6 +15,7 @@ from reelqa.train.heads.base import Prediction
 
 from .bootstrap import Interval, interval, paired_interval
 from .calibration import calibration_error
+from .counts import squared_error
 
 TEXT_METRICS = {
     "bleu1": "BLEU-1",
@@ -29,6 +30,8 @@ UNKNOWN_OVERLAP: dict[str, Any] = dict.fromkeys(
     ["seen_videos", "replaced_videos", "accuracy_unseen", "selection_videos"]
 )
 SEEN_COLUMNS = ("videos seen in training", "accuracy on unseen videos")
+FORMS = {"open": "open-ended", "options": "with options", "count": "counting"}
+MSE = "mean squared error"
 MAX_GROUPS = 12  # shown; metrics.json has them all
 
 GroupScorer = Callable[[Sequence[int]], dict[str, float]]  # further scores of the questions at some indices
@@ -47,14 +50,16 @@ def score(
 ) -> dict[str, Any]:
     """A question without a prediction, or with an answer outside the vocabulary, counts as wrong.
 
-    `guesses` are each baseline's answers.
+    `guesses` are each baseline's answers. Where a question has options, a baseline takes one by chance.
     """
 
     def hits(answers: Iterable[str | None]) -> np.ndarray:
-        return np.array([is_correct(said, q.answer) for said, q in zip(answers, questions, strict=True)], float)
+        return np.array([q.accepts(said) for said, q in zip(answers, questions, strict=True)], float)
 
     def summary(indices: Sequence[int]) -> dict[str, Any]:
         extra = {name: value for more in further for name, value in more(indices).items()}
+        if errors:
+            extra["mse"] = float(np.mean([errors[index] for index in indices]))
         return {"accuracy": _percent(correct[list(indices)]), "questions": len(indices), **extra}
 
     def grouped(names: Callable[[Question], Sequence[str]]) -> dict[str, Any]:
@@ -66,6 +71,20 @@ def score(
 
     videos = [question.video for question in questions]
     correct = hits(p.answer if p else None for p in predictions)
+    pairs = zip(predictions, questions, strict=True)
+    errors = (
+        [squared_error(p.answer if p else None, q.answer) for p, q in pairs]
+        if all(q.form == "count" for q in questions)
+        else []
+    )
+    has_options = np.array([bool(question.options) for question in questions])
+    chance = np.array([np.mean(list(map(q.accepts, q.options))) if q.options else 0 for q in questions])
+    baselines = {name: _percent(np.where(has_options, chance, hits(said))) for name, said in guesses.items()}
+    if has_options.any():
+        baselines["chance" if has_options.all() else "chance, on the questions with options"] = _percent(
+            chance[has_options]
+        )
+    is_mixed = len({question.form for question in questions}) > 1
     answered = [index for index, prediction in enumerate(predictions) if prediction]
     made = [prediction for prediction in predictions if prediction]
     metrics = summary(range(len(questions))) | {
@@ -74,19 +93,21 @@ def score(
         "missing_features": len(questions) - len(made),
         "shortened": sum(prediction.shortened for prediction in made),
         "calibration_error": calibration_error([p.candidates[0].probability for p in made], correct[answered].tolist()),
-        "baselines": {name: _percent(hits(said)) for name, said in guesses.items()},
+        "baselines": baselines,
         "by_type": grouped(lambda question: [question.type or "all"]),
-        "by_level": dict(sorted(grouped(lambda question: question.levels).items())),
+        "by_level": dict(sorted(grouped(lambda q: (*q.levels, *[FORMS[q.form]] * is_mixed)).items())),
     }
+    if errors:
+        largest = (COUNTS[-1] - COUNTS[0]) ** 2
+        metrics["mse_interval"] = [bound * largest / 100 for bound in interval(np.divide(errors, largest), videos)[1:]]
     if vocabulary is not None:
         known = set(map(answer_key, vocabulary))
-        metrics["coverage"] = _percent([answer_key(q.answer or "") in known for q in questions])
+        metrics["coverage"] = _percent([not known.isdisjoint(map(answer_key, q.answers)) for q in questions])
         listed = (
-            any(is_correct(c.answer, questions[i].answer) for c in p.candidates)
-            for i, p in zip(answered, made, strict=True)
+            any(questions[i].accepts(c.answer) for c in p.candidates) for i, p in zip(answered, made, strict=True)
         )
         metrics["top5"] = 100 * sum(listed) / len(questions)
-    if made[0].variants:
+    if all(prediction.variants for prediction in made):
         others = {name: hits(p.variants[name] if p else None for p in predictions) for name in made[0].variants}
         metrics["estimates"] = {name: _percent(hit) for name, hit in (others | {"all_steps": correct}).items()}
         if "classifier" in others:
@@ -104,15 +125,17 @@ def overlap(
     def among(known: set[str]) -> set[str]:
         return {question.video for question in questions if not known.isdisjoint(corpus.fingerprints(question))}
 
-    trained = set(training.train_videos)
+    trained = {*training.train_videos, *(training.earlier_train_videos or ())}
     seen = among(trained)
+    if training.earlier_train_videos is None and not seen:
+        return UNKNOWN_OVERLAP
     replaced = {q.video for q in questions if not trained.isdisjoint(corpus.earlier_contents(q))} - seen
     unseen = [hit for question, hit in zip(questions, correct, strict=True) if question.video not in seen]
     return {
         "seen_videos": len(seen),
         "replaced_videos": len(replaced),
         "accuracy_unseen": _percent(unseen) if unseen else None,
-        "selection_videos": len(among(set(training.val_videos))),
+        "selection_videos": len(among({*training.val_videos, *training.earlier_val_videos})),
     }
 
 
@@ -128,10 +151,11 @@ def text_summaries(
     variants: dict[str, str] = {}
     unavailable: dict[str, str] = {}
     if generated:
-        scores = text_metrics.text_scores(said, [q.answer or "" for q in questions], device=device, models=models)
+        nearest = list(map(_nearest_answer, said, questions))
+        scores = text_metrics.text_scores(said, nearest, device=device, models=models)
         summaries, variants, unavailable = [scores.summary], scores.variants, scores.unavailable
     if wups:
-        references = [[question.answer or "", *question.other_answers] for question in questions]
+        references = [list(question.answers) for question in questions]
         try:
             values = {
                 name: np.array(text_metrics.wups(said, references, [q.type for q in questions], threshold))
@@ -141,6 +165,11 @@ def text_summaries(
         except ReelError as error:
             unavailable["wups0"] = unavailable["wups9"] = str(error)
     return summaries, {"variants": variants, "unavailable": unavailable}
+
+
+def _nearest_answer(prediction: str, question: Question) -> str:
+    """Of several, the one that has most of its words in common with the prediction."""
+    return max(question.answers, key=lambda answer: (is_correct(prediction, answer), word_f1(prediction, answer)))
 
 
 def confusions(rows: Sequence[dict[str, Any]], count: int) -> list[tuple[tuple[str, str], int]]:
@@ -197,7 +226,11 @@ def remarks(runs: Mapping[str, dict[str, Any]]) -> list[str]:
 def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     """The overall figures, each with its name."""
     accuracy = Interval(metrics["accuracy"], *metrics["interval"]).text()
-    lines = [("exact match" if "decoding" in metrics else "accuracy", f"{accuracy} (95% interval over videos)")]
+    lines = [("exact match" if "bleu1" in metrics else "accuracy", f"{accuracy} (95% interval over videos)")]
+    if "mse" in metrics:
+        lines.insert(0, (MSE, "{:.2f} [{:.2f}, {:.2f}]".format(metrics["mse"], *metrics["mse_interval"])))
+    if "mse_of_mean_count" in metrics:
+        lines.insert(1, (f"{MSE} of the mean count", f"{metrics['mse_of_mean_count']:.2f}"))
     if metrics["seen_videos"]:
         lines += zip(SEEN_COLUMNS, seen_cells(metrics), strict=True)
     if "top5" in metrics:
@@ -224,7 +257,9 @@ def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
 
 def group_table(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """Header and rows: the commonest question types, then the difficulty levels."""
-    columns = {"accuracy": "accuracy"} | {key: name for key, name in TEXT_METRICS.items() if key in metrics}
+    columns = {"accuracy": "accuracy"} | {
+        key: name for key, name in {"mse": MSE, **TEXT_METRICS}.items() if key in metrics
+    }
     groups = [*list(metrics["by_type"].items())[:MAX_GROUPS], *metrics["by_level"].items()]
     rows = [[name, f"{group['questions']:,}", *(f"{group[key]:.1f}" for key in columns)] for name, group in groups]
     return ["type", "questions", *columns.values()], rows
@@ -233,7 +268,8 @@ def group_table(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 def describe(metrics: dict[str, Any]) -> str:
     lines = headlines(metrics)
     width = max(len(name) for name, _ in lines)
-    decoding = f", {metrics['decoding']} decoding" if "decoding" in metrics else ""
-    title = f"{metrics['split']}: {metrics['questions']:,} questions about {metrics['videos']:,} videos{decoding}"
+    decoding = f", {metrics['decoding']} decoding" if "bleu1" in metrics else ""
+    split = f"cross-validation in {metrics['folds']} folds" if "folds" in metrics else metrics["split"]
+    title = f"{split}: {metrics['questions']:,} questions about {metrics['videos']:,} videos{decoding}"
     figures = [f"  {name:{width}}  {value}" for name, value in lines]
     return "\n".join([title, *figures, *caveats(metrics), "", table(*group_table(metrics))])

@@ -10,7 +10,7 @@ import numpy as np
 from reelqa.common.table import table
 
 from .bootstrap import interval, paired_interval
-from .scores import SEEN_COLUMNS, seen_cells
+from .scores import MSE, SEEN_COLUMNS, seen_cells
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +83,8 @@ def side_by_side(models: Sequence[Sequence[Result]]) -> str:
 
     def cells(line: Line) -> dict[str, str]:
         row = {"run": line.name, "accuracy": interval(line.correct, videos).text()}
+        if "mse" in results[0].metrics:
+            row[MSE] = f"{np.mean([result.metrics['mse'] for result in line.results]):.2f}"
         if several_seeds:
             row["SD over seeds"] = "" if line.deviation is None else f"{line.deviation:.1f}"
         row[difference] = paired_interval(line.correct, first.correct, videos).text("+") if line in others else ""
@@ -98,6 +100,8 @@ def side_by_side(models: Sequence[Sequence[Result]]) -> str:
     splits = " and ".join(sorted({result.metrics["split"] for result in results}))
     caption = f"{splits}: {len(videos):,} questions; 95% intervals over the {len(set(videos)):,} videos"
     caption += ", for these seeds" * several_seeds
+    if chance := results[0].metrics["baselines"].get("chance"):
+        caption += f"; chance is {chance:.1f}"
     return f"{caption}\n\n{table(list(rows[0]), [list(row.values()) for row in rows])}"
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,18 @@ from reelqa.common.errors import ReelError
 from reelqa.common.files import json_digest, read_json, write_json
 from reelqa.common.records import Question
 from reelqa.train.data.corpus import Corpus
+from reelqa.train.heads.base import Prediction
 from reelqa.train.runs.record import Run
+
+from .cross_validation import held_out_predictions
+from .rows import answer_row, question_row
 
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.jsonl"
 GREEDY = "greedy"
+FOLDS = "folds"  # in place of a split: all questions, each answered in cross-validation
 
-Asked = tuple[str, str, str, str]  # a question's video, id, text and answer
+Asked = tuple[str, ...]  # a question's video, id, text and answer, and then any span, options and other answers
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,14 @@ class EvalTask:
 
     @classmethod
     def of(cls, run: Run, corpus: Corpus, split: str | None, decoding: str | None) -> Self:
-        """The default split is test, or val where test has no answers."""
-        task = cls(run, corpus, split or ("test" if corpus.labelled("test") else "val"), run.decoding(decoding))
+        """By default the folds, where the run was cross-validated on these questions; else test; else val."""
+        has_folds = split in (None, FOLDS) and held_out_predictions(run, corpus) is not None
+        if split == FOLDS and not has_folds:
+            raise ReelError(f"{run.folder} was not trained with --folds on {corpus.dataset.name} as it is now")
+        if has_folds and run.decoding(decoding) != run.decoding(None):
+            raise ReelError(f"the folds of {run.folder} were scored with {run.decoding(None)} decoding, and no other")
+        split = FOLDS if has_folds else split or ("test" if corpus.labelled("test") else "val")
+        task = cls(run, corpus, split, run.decoding(decoding))
         if not task.questions:
             name = corpus.dataset.name
             raise ReelError(f"{name} has no {task.split} questions with answers. `reelqa predict` needs none.")
@@ -39,11 +50,21 @@ class EvalTask:
 
     @cached_property
     def questions(self) -> list[Question]:
-        return self.corpus.labelled(self.split)
+        if self.split != FOLDS:
+            return self.corpus.labelled(self.split)
+        questions = self.corpus.labelled()
+        if len({question.id for question in questions}) == len(questions):
+            return questions
+        return [question._replace(id=f"{question.split}-{question.id}") for question in questions]
+
+    def held_out(self) -> Sequence[Prediction | None]:
+        """The folds' answers. None where a question's video has no features."""
+        made = iter(held_out_predictions(self.run, self.corpus) or ())
+        return [next(made) if self.corpus.has_features(question) else None for question in self.questions]
 
     @cached_property
     def asked(self) -> list[Asked]:
-        return sorted((q.video, q.id, q.text, q.answer or "") for q in self.questions)
+        return sorted(_asked(question_row(question) | answer_row(question)) for question in self.questions)
 
     @cached_property
     def has_training_questions(self) -> bool:
@@ -53,10 +74,10 @@ class EvalTask:
     def data_digest(self) -> str:
         """Covers the questions and all that the run reads of their videos."""
         usable = filter(self.corpus.has_features, self.questions)
-        clips = [self.corpus.dataset.clips[clip] for clip in sorted({clip for q in usable for clip in q.clip_ids})]
+        clips = [self.corpus.videos.clips[clip] for clip in sorted({clip for q in usable for clip in q.clip_ids})]
         inputs = [(c.id, c.people, c.subtitles, [found.stored[c.id] for found in self.corpus.features]) for c in clips]
         contents = [sorted(self.corpus.fingerprints(question)) for question in self.questions]
-        return json_digest([self.questions, contents, inputs])
+        return json_digest([[question.as_hashed() for question in self.questions], contents, inputs])
 
     def labels(self) -> dict[str, str]:
         """What metrics.json says about what was scored."""
@@ -124,13 +145,18 @@ def read_metrics(folder: Path) -> dict[str, Any] | None:
         return None
 
 
-def read_results(folder: Path) -> dict[Asked, bool]:
-    """Whether each question was answered rightly."""
+def read_results(folder: Path) -> dict[Asked, dict[str, Any]]:
+    """Each question's row of the predictions."""
     try:
         rows = [json.loads(line) for line in (folder / PREDICTIONS).read_bytes().splitlines()]
     except ValueError as error:
         raise ReelError(f"{folder / PREDICTIONS} is damaged: remove it, and it is made again") from error
-    return {(row["video"], row["id"], row["question"], row["answer"]): row["correct"] for row in rows}
+    return {_asked(row): row for row in rows}
+
+
+def _asked(row: dict[str, Any]) -> Asked:
+    particulars = (str(row[name]) for name in ("start", "end", "options", "other_answers") if name in row)
+    return row["video"], row["id"], row["question"], row["answer"], *particulars
 
 
 def _numbered(name: str) -> Iterator[str]:

@@ -14,6 +14,8 @@ Sample = Callable[[], Iterable[tuple[Tensor, Batch]]]  # batches of training que
 
 
 class ConditionNetwork(nn.Module, ABC):
+    width: int  # of its condition's tokens
+
     @abstractmethod
     def forward(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
         """words: [B, L, D]. Without `explain`, the attention may be left out."""
@@ -26,6 +28,10 @@ class ConditionNetwork(nn.Module, ABC):
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         """As a `VocabularyHead`'s."""
+        return {}
+
+    def option_columns(self, questions: Sequence[Question]) -> dict[str, Tensor]:
+        """Further entries of a batch of questions that have equally many options, with a row for each question."""
         return {}
 
     def new_answers(self, answers: Sequence[str]) -> Batch | None:

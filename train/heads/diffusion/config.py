@@ -1,7 +1,7 @@
 """The settings that both recipes of the diffusion head share. Each recipe's own also say what it is built from."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from reelqa.cache import FeatureSpec
@@ -24,7 +24,9 @@ class DiffusionConfig(VocabularyConfig):
         *VocabularyConfig.adaptive,
         *("blocks", "halving_epochs", "sampling_steps", "tied_answers", "similarity"),
     )
+    derived: ClassVar = (*VocabularyConfig.derived, "multiple_choice")
 
+    multiple_choice: bool = False  # whether it has the layers that score a question's own options
     heads: int = positive(1)  # of the attention in the condition generator and the denoiser
     dropout: float = fraction(0.1)
     output_dropout: float = fraction(0.3)
@@ -44,8 +46,14 @@ class DiffusionConfig(VocabularyConfig):
         """The recipe's `ConditionNetwork`. `words` is the language model's width."""
         raise NotImplementedError
 
+    @property
+    def reads_order(self) -> bool:
+        """Whether options are matched with the order of the frames."""
+        return True
+
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         config = super().sized(questions, videos, given)
+        config = replace(config, multiple_choice=self.multiple_choice or any(q.options for q in questions))
         return config.capped("sampling_steps", self.steps, f"steps={self.steps}", given)
 
     def unused(self) -> dict[str, str]:

@@ -15,6 +15,8 @@ from reelqa.train.heads.noise import normal
 from .config import DiffusionConfig
 from .process import Diffusion
 
+NO_LABEL = -100  # which cross-entropy passes over
+
 
 class Condition(NamedTuple):
     """What a network draws from video and question, once per question."""
@@ -23,7 +25,8 @@ class Condition(NamedTuple):
     mask: Tensor | None  # [B, M]
     logits: Tensor  # [B, A]: the auxiliary classifier, Eq. 13
     attention: Tensor | None = None  # [B, rows]: how much each row of the video was used
-    answers: Tensor | None = None  # [A, D]: the answers' embeddings, where they are tied
+    answers: Tensor | None = None  # [A, D]: the answers' embeddings, where they are tied; [B, A, D] for options
+    option_logits: Tensor | None = None  # [B, options]: what the network itself makes of them, if anything
 
 
 class DenoisingBlock(nn.Module):
@@ -82,14 +85,15 @@ class Denoiser(nn.Module, ABC):
         """A noisy distribution [B, A] to the logits of the clean one."""
 
     def loss(self, condition: Condition, labels: Tensor, cross_entropy: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Summed over the batch, each question at a step of its own."""
-        one_hot = torch.zeros_like(condition.logits, dtype=torch.float32).scatter_(1, labels[:, None], 1.0)
+        """Summed over the batch, each question at a step of its own. One whose label is NO_LABEL adds nothing."""
+        one_hot = torch.zeros_like(condition.logits, dtype=torch.float32).scatter_(1, labels.clamp(min=0)[:, None], 1.0)
         t = torch.randint_like(labels, self.config.steps)
         noisy = self.process.add_noise(self.process.to_signal(one_hot), t, torch.randn_like(one_hot))
         logits = self(self.process.to_unit(noisy), t, condition, self.transformer.memories(condition))
         if self.config.loss == "kl":  # Eq. 21: from a one-hot, the divergence is the cross-entropy
             return cross_entropy(logits, labels)
-        return F.mse_loss(logits.float().softmax(-1), one_hot, reduction="sum")
+        errors = F.mse_loss(logits.float().softmax(-1), one_hot, reduction="none")
+        return (errors * (labels != NO_LABEL)[:, None]).sum()
 
     def sample(self, condition: Condition, seeds: Tensor) -> Iterator[Tensor]:
         """The logits [B, A] after each denoising step."""

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from reelqa.cache import FeatureSpec
 from reelqa.common.errors import ReelError
-from reelqa.common.records import Question
+from reelqa.common.records import Question, answer_key
 from reelqa.common.settings import fraction, positive
 from reelqa.train.data.videos import Videos
 from reelqa.train.data.vocabulary import mentions
 from reelqa.train.heads.base import Batch, features_of
-from reelqa.train.heads.layers import Memory, Standardise, masked_mean
+from reelqa.train.heads.layers import Memory, Standardise, dot, masked_mean, silent_linear
 
 from .clip_text import ClipText, has_text_tower
 from .condition import ConditionNetwork, Sample
@@ -55,6 +55,10 @@ class GroundedConfig(DiffusionConfig):
     def network(self, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> ConditionNetwork:
         return Grounded(self, words, specs, answers)
 
+    @property
+    def reads_order(self) -> bool:
+        return self.frame_order
+
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         """Without CLIP's text tower, the terms that need it are off."""
         config = super().sized(questions, videos, given)
@@ -70,14 +74,6 @@ class GroundedConfig(DiffusionConfig):
 
     def unused(self) -> dict[str, str]:
         return super().unused() | ({} if self.denoiser else dict.fromkeys(("heads", "dropout"), "without a denoiser"))
-
-
-def _zeros(inputs: int, outputs: int) -> nn.Linear:
-    """A layer that starts silent, so that its term grows only as far as it helps."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
 
 
 class Reading(NamedTuple):
@@ -96,11 +92,11 @@ class FrameReader(nn.Module):
         self.register_buffer("ramp", torch.linspace(-1, 1, rows), persistent=False)
         self.standardise, self.dropout = Standardise(dim), nn.Dropout(config.video_dropout)
         self.project = nn.Linear(dim, config.width)
-        self.query = _zeros(config.width, dim) if config.frame_attention else None
-        self.position = _zeros(config.width, 2) if config.frame_order else None
+        self.query = silent_linear(config.width, dim) if config.frame_attention else None
+        self.position = silent_linear(config.width, 2) if config.frame_order else None
         if config.frame_order:
             self.standardise_trend = Standardise(dim)  # apart, because change is small beside content
-            self.trend, self.trend_gate = _zeros(dim, config.width), nn.Linear(config.width, config.width)
+            self.trend, self.trend_gate = silent_linear(dim, config.width), nn.Linear(config.width, config.width)
 
     def fit(self, rows: Tensor) -> None:
         self.standardise.fit(rows)
@@ -141,8 +137,8 @@ class Similarity(nn.Module):
             self.scale /= deviation
 
     def forward(self, rows: Tensor, answers: Tensor) -> Tensor:
-        """[B, F, E] and centred [A, E] to [B, F, A]."""
-        return (F.normalize(rows.float(), dim=-1) - self.frame_mean) * self.scale @ answers.T
+        """[B, F, E] and centred [A, E] or [B, A, E] to [B, F, A]."""
+        return (F.normalize(rows.float(), dim=-1) - self.frame_mean) * self.scale @ answers.mT
 
 
 class Grounded(ConditionNetwork):
@@ -154,7 +150,7 @@ class Grounded(ConditionNetwork):
         super().__init__()
         self.clip_text = ClipText(specs["clip"]) if has_text_tower(specs.get("clip")) else None
         width, clip = config.width, specs["clip"].dim if self.clip_text else 0
-        self.config = config
+        self.config, self.width = config, width
         self.register_buffer("text", torch.zeros(answers, clip))
         self.register_buffer("log_prior", torch.zeros(answers))
         self.standardise_text, self.standardise_question = Standardise(clip), Standardise(2 * words)
@@ -170,13 +166,13 @@ class Grounded(ConditionNetwork):
             nn.Linear(2 * width, width),
         )
         self.norm = nn.Sequential(nn.LayerNorm(width), nn.Dropout(config.output_dropout))
-        self.classifier = _zeros(width, answers)
-        self.gates = _zeros(width, 3)  # of the mean similarity, the peak similarity and the mentions
+        self.classifier = silent_linear(width, answers)
+        self.gates = silent_linear(width, 3)  # of the mean similarity, the peak similarity and the mentions
         self.register_buffer("gate_start", torch.tensor([0.5, 0.0, 0.0]))
         self.similarity = Similarity(clip) if self.clip_text and config.similarity else None
         self.tied = bool(self.clip_text) and config.tied_answers
         if self.tied:
-            self.to_text, self.video_to_text = _zeros(width, clip), _zeros(width, clip)
+            self.to_text, self.video_to_text = silent_linear(width, clip), silent_linear(width, clip)
 
     def make_denoiser(self) -> Denoiser:
         answers, embedding = self.text.shape
@@ -185,6 +181,16 @@ class Grounded(ConditionNetwork):
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         index = {answer: number for number, answer in enumerate(answers)}
         return {"mentions": torch.tensor([mentions(question.text, index) for question in questions])}
+
+    def option_columns(self, questions: Sequence[Question]) -> dict[str, Tensor]:
+        options = [list(map(answer_key, question.options)) for question in questions]
+        places = ({option: number for number, option in enumerate(own)} for own in options)
+        named = [mentions(question.text, index) for question, index in zip(questions, places, strict=True)]
+        text = torch.zeros(len(options), len(options[0]), 0)
+        if self.clip_text and (self.tied or self.similarity):
+            prompts = [PROMPT.format(option) for own in options for option in own]
+            text = self.clip_text(prompts, self.text.device).half().unflatten(0, text.shape[:2])
+        return {"options/mentions": torch.tensor(named), "options/text": text}
 
     def new_answers(self, answers: Sequence[str]) -> Batch | None:
         return {"answers": self._embed(answers)} if self.tied else None
@@ -239,26 +245,34 @@ class Grounded(ConditionNetwork):
         x = x + self.mix(x)
         state = self.norm(x)  # [B, D]
 
+        def add_meaning(logits: Tensor, text: Tensor, mentions: Tensor) -> tuple[Tensor, Tensor | None]:
+            """With the terms that any answer has, and the answers' tied embeddings. text: [A, E] or [B, A, E]."""
+            gates = (self.gate_start + 0.2 * self.gates(state))[..., None]  # [B, 3, 1]
+            embedded = self.standardise_text(text) / math.sqrt(text.shape[-1]) if self.tied else None
+            if embedded is not None:
+                meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * readings["clip"].pooled
+                logits = logits + dot(meaning, embedded)
+            if self.similarity:
+                seen = self.similarity(features["clip"], text - self.standardise_text.mean)  # [B, F, A]
+                mean = (readings["clip"].attention[:, None] @ seen)[:, 0]
+                logits = logits + gates[:, 0] * mean + gates[:, 1] * (seen.amax(1) - seen.mean(1))
+            if self.config.mentions:
+                logits = logits + gates[:, 2] * self._mentioned(mentions, text.shape[-2])
+            return logits, embedded
+
         text = batch.get("answers", self.text)
         # Other answers have no learned terms of their own, so none of them gets any: all are judged by meaning alone.
-        logits = (
-            state.new_zeros(len(state), len(text)) if "answers" in batch else self.log_prior + self.classifier(state)
-        )
-        gates = (self.gate_start + 0.2 * self.gates(state))[..., None]  # [B, 3, 1]
-        embedded = self.standardise_text(text) / math.sqrt(text.shape[1]) if self.tied else None
-        if embedded is not None:
-            meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * readings["clip"].pooled
-            logits = logits + meaning @ embedded.T
-        if self.similarity:
-            seen = self.similarity(features["clip"], text - self.standardise_text.mean)  # [B, F, A]
-            mean = (readings["clip"].attention[:, None] @ seen)[:, 0]
-            logits = logits + gates[:, 0] * mean + gates[:, 1] * (seen.amax(1) - seen.mean(1))
-        if self.config.mentions:
-            logits = logits + gates[:, 2] * self._mentioned(batch["mentions"], len(text))
+        own = state.new_zeros(len(state), len(text)) if "answers" in batch else self.log_prior + self.classifier(state)
+        logits, embedded = add_meaning(own, text, batch["mentions"])
+        option_logits = None
+        if (options := batch.get("options/text")) is not None:
+            option_logits, _ = add_meaning(
+                state.new_zeros(options.shape[:2]), options.float(), batch["options/mentions"]
+            )
 
         tokens = torch.stack([x, question, *(reading.token for reading in readings.values())], 1)
         attention = torch.cat([reading.attention for reading in readings.values()], 1)
-        return Condition(tokens, None, logits, attention, embedded)
+        return Condition(tokens, None, logits, attention, embedded, option_logits)
 
 
 class CorrectingDenoiser(Denoiser):
@@ -268,7 +282,7 @@ class CorrectingDenoiser(Denoiser):
         super().__init__(config)
         self.answer_encoder = nn.Linear(answer_width, config.width)
         self.transformer = DenoisingTransformer(config.width, config)
-        self.answer_decoder = _zeros(config.width, answer_width)
+        self.answer_decoder = silent_linear(config.width, answer_width)
 
     def forward(self, x: Tensor, t: Tensor | int, condition: Condition, memories: list[Memory]) -> Tensor:
         x = x - x.mean(-1, keepdim=True)

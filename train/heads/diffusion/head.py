@@ -10,28 +10,34 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reelqa.cache import FeatureSpec
+from reelqa.common.progress import progress
 from reelqa.common.records import Question
 from reelqa.common.spacing import spread
 from reelqa.train.data.videos import Videos
-from reelqa.train.heads.base import Batch, Trace
+from reelqa.train.data.vocabulary import AnswerIndex
+from reelqa.train.heads.base import Batch, Examples, Prediction, Trace
 from reelqa.train.heads.language.masked import MaskedLanguageModel
-from reelqa.train.heads.noise import normal
-from reelqa.train.heads.vocabulary.head import VocabularyHead
+from reelqa.train.heads.noise import normal, question_seeds
+from reelqa.train.heads.vocabulary.head import Choices, Estimates, VocabularyHead
 
 from .condition import ConditionNetwork
 from .config import DiffusionConfig
-from .denoiser import Condition
+from .denoiser import NO_LABEL, Condition, Denoiser
 from .diffans import PaperConfig
 from .grounded import GroundedConfig
+from .option_batches import Mixed, OptionBatches, by_number_of_options, with_each_option
+from .options import OptionDenoiser, OptionNetwork, Summaries, summarise
 
 RECIPES = {"default": GroundedConfig(), "paper": PaperConfig()}
 TRACED = 8  # answers
-SAMPLE = 2000  # training questions that statistics come from
+SAMPLE, OPTIONS_SAMPLE = 2000, 500  # training questions that statistics come from
 SAMPLE_ROWS = 128_000  # fewer questions, where their videos have more rows than this together
+OPEN_SHARE = 0.5  # the weight of the loss over the vocabulary, beside that over a question's options
 
 
 class ConditionedHead(VocabularyHead):
-    explains = True
+    explains = learns_options = True
+    later_parts = ("option_network", "option_denoiser")
     config: DiffusionConfig
 
     def __init__(
@@ -45,17 +51,32 @@ class ConditionedHead(VocabularyHead):
         self.network: ConditionNetwork = config.network(backbone.width, specs, len(counts))
         self.denoiser = self.network.make_denoiser() if config.denoiser else None
         self.can_capture = backbone.is_roberta
+        self.reads_options = self.has_idle_weights = config.multiple_choice
+        if config.multiple_choice:
+            dims = {kind: spec.dim for kind, spec in specs.items()}
+            self.option_network = OptionNetwork(config, backbone.width, self.network.width, dims)
+            self.option_denoiser = OptionDenoiser(config, self.network.width) if config.denoiser else None
 
     def prepare(self, questions: Sequence[Question], videos: Videos) -> None:
+        def some(questions: Sequence[Question], most: int) -> list[Question]:
+            count = min(len(questions), most, SAMPLE_ROWS // sum(self.config.rows_by_kind.values()))
+            return [questions[index] for index in spread(len(questions), count)]
+
         def sample() -> Iterator[tuple[Tensor, Batch]]:
-            count = min(len(questions), SAMPLE, SAMPLE_ROWS // sum(self.config.rows_by_kind.values()))
-            examples = self.examples([questions[index] for index in spread(len(questions), count)], videos)
+            examples = self.labelled(some(questions, SAMPLE), videos)
             for items in examples.in_order(128):
                 batch = self.upload(examples.batch(items))
                 yield self.words(batch), batch
 
         with self.answering():
             self.network.fit(sample, dict(zip(self.vocabulary, self.counts.values(), strict=True)))
+            if asked := some([question for question in questions if question.options], OPTIONS_SAMPLE):
+                parts = (
+                    self._with_options([asked[n] for n in group], videos)
+                    for group in by_number_of_options(asked).values()
+                )
+                batches = (part.batch(items) for part in parts for items in part.in_order(128))
+                self.option_network.fit(self._summaries(self.upload(batch)) for batch in batches)
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         return self.network.question_columns(questions, answers)
@@ -63,35 +84,98 @@ class ConditionedHead(VocabularyHead):
     def new_answers(self, answers: Sequence[str]) -> Batch | None:
         return self.network.new_answers(answers)
 
+    def examples(self, questions: Sequence[Question], videos: Videos) -> Examples:
+        if not any(question.options for question in questions):
+            return self.labelled(questions, videos)
+        index, parts = AnswerIndex(self.vocabulary), list[Examples]()
+        for count, places in by_number_of_options(questions).items():
+            group = [questions[place] for place in places]
+            if count:
+                labels = (index.find(question.answer or "") for question in group)
+                known = torch.tensor([NO_LABEL if label is None else label for label in labels])
+                right = torch.tensor([list(map(q.accepts, q.options)).index(True) for q in group])
+                parts.append(self._with_options(group, videos, labels=known, right=right))
+            else:
+                parts.append(self.labelled(group, videos))
+        return Mixed(parts)
+
+    def _with_options(self, questions: Sequence[Question], videos: Videos, **columns: Tensor) -> OptionBatches:
+        """Of questions that have equally many."""
+        pairs = with_each_option(questions, self.backbone, self.config.max_tokens)
+        texts = [tokens for own in pairs for tokens in own.tokens]
+        with self.answering(), progress("frozen layers", len(set(texts)), "options") as advance:
+            is_stored = self.backbone.store(texts, advance)
+        with torch.autocast(self.device.type, enabled=False):
+            columns |= self.network.option_columns(questions)
+        columns["seeds"] = question_seeds([question.text for question in questions], self.config.seed)
+        return OptionBatches(self._batches(questions, videos, self.vocabulary, **columns), pairs, is_stored)
+
     def condition(self, batch: Batch, explain: bool = False) -> Condition:
         return self.network(self.words(batch), batch, explain)
+
+    def _summaries(self, batch: Batch) -> Summaries:
+        return summarise(self.backbone(batch["options/ids"], batch["options/mask"], batch.get("options/lower")), batch)
+
+    def _question_asked(self, batch: Batch, explain: bool = False) -> tuple[Condition, Denoiser | None]:
+        """The condition over a batch's options or else the vocabulary, and the denoiser that goes with it."""
+        condition = self.condition(batch, explain)
+        if "options/ids" in batch:
+            return self.option_network(self._summaries(batch), condition), self.option_denoiser
+        return condition, self.denoiser
 
     def logits(self, batch: Batch) -> Tensor:
         return self.condition(batch).logits
 
     def forward(self, batch: Batch) -> Tensor:
-        condition, labels = self.condition(batch), batch["labels"]
-        if not self.denoiser:
+        """A question with options is also asked without them, which sets its answer against the whole vocabulary."""
+        condition = self.condition(batch)
+        loss = self._loss(condition, self.denoiser, batch["labels"])
+        if "right" not in batch:
+            return loss
+        options = self.option_network(self._summaries(batch), condition)
+        return self._loss(options, self.option_denoiser, batch["right"]) + OPEN_SHARE * loss
+
+    def _loss(self, condition: Condition, denoiser: Denoiser | None, labels: Tensor) -> Tensor:
+        if not denoiser:
             return self.cross_entropy(condition.logits, labels)
-        denoising = self.denoiser.loss(condition, labels, self.cross_entropy)
+        denoising = denoiser.loss(condition, labels, self.cross_entropy)
         return denoising + self.config.alpha * self.cross_entropy(condition.logits, labels)  # Eq. 14 and 22
 
-    def estimates(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        if not self.denoiser:
-            return super().estimates(batch)
-        condition = self.condition(batch)
-        steps = self.denoiser.sample(condition, batch["seeds"])
+    def estimates(self, batch: Batch) -> Estimates:
+        condition, denoiser = self._question_asked(batch)
+        if not denoiser:
+            return condition.logits.float(), {}
+        steps = denoiser.sample(condition, batch["seeds"])
         first = next(steps)
         [last] = deque(steps, maxlen=1) or [first]
         return last, {"classifier": condition.logits, "one_step": first}
 
+    def predict(
+        self, questions: Sequence[Question], videos: Videos, decoding: str | None = None, candidates: Sequence[str] = ()
+    ) -> list[Prediction]:
+        made: dict[int, Prediction] = {}
+        for count, places in by_number_of_options(questions).items():
+            group = [questions[place] for place in places]
+            if count:
+                found = self.ranked(
+                    self._with_options(group, videos), self.estimates, [q.options for q in group], count
+                )
+            else:
+                found = super().predict(group, videos, decoding, candidates)
+            made |= zip(places, found, strict=True)
+        return [made[place] for place in range(len(questions))]
+
     def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
-        choices = self.choices(candidates)
-        batch = self.upload(self.asked([question], videos, choices).batch([0])) | choices.extra
+        if question.options:
+            choices = Choices(question.options, question.options, slice(None), {})
+            batch = self.upload(self._with_options([question], videos).batch([0]))
+        else:
+            choices = self.choices(candidates)
+            batch = self.upload(self.asked([question], videos, choices).batch([0])) | choices.extra
         with self.answering():
-            condition = self.condition(batch, explain=True)
+            condition, denoiser = self._question_asked(batch, explain=True)
             start = normal(batch["seeds"], 0, condition.logits.shape[1])
-            later = self.denoiser.sample(condition, batch["seeds"]) if self.denoiser else [condition.logits.float()]
+            later = denoiser.sample(condition, batch["seeds"]) if denoiser else [condition.logits.float()]
             steps = torch.cat([start, *later])[:, choices.columns].softmax(-1)  # [steps + 1, answers]
         best = steps[-1].topk(min(TRACED, steps.shape[1])).indices
         attention = None

@@ -14,7 +14,7 @@ from reelqa.train.heads.base import FEATURES, Batch, Examples
 from .story import Context, StoryFormat
 
 IGNORED = -100
-LENGTH_STEP, PLACES_STEP = 32, 128
+LENGTH_STEP, PLACES_STEP, QUESTIONS_STEP = 32, 128, 16
 
 
 class Prompt(NamedTuple):
@@ -22,10 +22,15 @@ class Prompt(NamedTuple):
     context: Context  # the same object for questions that can share a row
     question: list[int]
     target: Sequence[int] = ()  # the answer and the end token; empty when generating
+    rivals: Sequence[Sequence[int]] = ()  # other options, each read after the question as the target is
+
+    @property
+    def answers(self) -> list[Sequence[int]]:
+        return [self.target, *self.rivals]
 
     @property
     def own_length(self) -> int:
-        return len(self.question) + max(len(self.target), 1)
+        return sum(len(self.question) + max(len(answer), 1) for answer in self.answers)
 
 
 def row_length(row: Sequence[Prompt]) -> int:
@@ -67,9 +72,10 @@ class StoryBatches(Examples):
         return -(-count // step) * step if self.few_shapes else count
 
     def batch(self, items: Sequence[Sequence[Prompt]]) -> Batch:
-        """[B, L] each: ids, segments, positions, and owners (0 for the context, n for the row's nth question, -1 for
+        """[B, L] each: ids, segments, positions, and owners (0 for the context, n for the row's nth answer, -1 for
         padding). [N] each: the flat places that predict an answer's token, and those targets. For each kind of
         feature: its rows [R, dim] and their flat places, where B * L stands for nowhere.
+        Where there are rivals, it also has what `_options` gives.
         """
         length = self._rounded(max(map(row_length, items)), LENGTH_STEP)
         ids, segments, positions = np.zeros((3, len(items), length), np.int64)
@@ -81,18 +87,21 @@ class StoryBatches(Examples):
             at = shared = len(context)
             segments[number, :at], ids[number, :at] = context.T
             positions[number, :at], owners[number, :at] = range(at), 0
-            for owner, prompt in enumerate(row, 1):
-                answer, end = at + len(prompt.question), at + prompt.own_length
-                ids[number, at:end] = [*prompt.question, self.start, *prompt.target[:-1]]
+            for owner, (question, target) in enumerate(((p.question, a) for p in row for a in p.answers), 1):
+                answer = at + len(question)
+                end = answer + max(len(target), 1)
+                ids[number, at:end] = [*question, self.start, *target[:-1]]
                 segments[number, at:answer] = self.story.segments["QUE"]
                 segments[number, answer:end] = self.story.segments["ANS"]
                 positions[number, at:end], owners[number, at:end] = range(shared, shared + end - at), owner
                 places += range(number * length + answer, number * length + end)
-                targets += prompt.target or [IGNORED]
+                targets += target or [IGNORED]
                 at = end
         arrays = {"ids": ids, "segments": segments, "positions": positions, "owners": owners}
         for name, values, fill in ("places", places, 0), ("targets", targets, IGNORED):
             arrays[name] = padded([values], fill, self._rounded(len(values), PLACES_STEP))[0]
+        if any(prompt.rivals for row in items for prompt in row):
+            arrays |= self._options([prompt for row in items for prompt in row], len(arrays["places"]))
         for kind in self.videos.specs:
             wanted = (segments == self.story.segment_of(kind)) & (owners == 0)
             parts = [self.videos.values(kind, row[0].clip_ids)[ids[n, wanted[n]]] for n, row in enumerate(items)]
@@ -101,3 +110,10 @@ class StoryBatches(Examples):
             arrays[f"places/{kind}"] = padded([np.flatnonzero(wanted).tolist()], ids.size, count)[0]
             ids[wanted] = 0
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _options(self, prompts: Sequence[Prompt], places: int) -> dict[str, np.ndarray]:
+        """lengths [Q, K]: of each question's answers, the target first, then zeros. slots [N]: each place's, flat."""
+        lengths = padded([[len(answer) for answer in prompt.answers] for prompt in prompts], 0)
+        slots = np.repeat(np.arange(lengths.size), lengths.ravel())
+        spare = self._rounded(len(prompts), QUESTIONS_STEP) - len(prompts)
+        return {"lengths": np.pad(lengths, ((0, spare), (0, 0))), "slots": np.pad(slots, (0, places - len(slots)))}

@@ -27,6 +27,7 @@ class GeneratorConfig(LoopConfig):
     derived: ClassVar = (*LoopConfig.derived, "segments")
     incidental: ClassVar = (*LoopConfig.incidental, "batch_tokens", "beams", "top_p", "rows")
     decoding_settings: ClassVar = {"beam": "beams", "nucleus": "top_p"}
+    not_inherited: ClassVar = ("questions_per_row", "batch_tokens", "accumulate")
 
     epochs: int = positive(5)
     batch_size: int = positive(32)

@@ -1,13 +1,13 @@
 """The head that writes its answer: a causal language model on video, boxes, visual metadata and subtitles."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from reelqa.cache import FeatureSpec
 from reelqa.common.errors import ReelError
 from reelqa.common.progress import note, progress
-from reelqa.common.records import Dataset, Question, answer_key
+from reelqa.common.records import Dataset, Question, word_f1
 from reelqa.train.data.batching import cut
 from reelqa.train.data.videos import Videos
 from reelqa.train.heads.base import Batch, Candidate, Head, Prediction, TrainingStart, how_many_fit
@@ -37,6 +37,7 @@ POSITION_BYTES = 2**21  # of a GPU's memory, for one of GPT-2's positions in tra
 WEIGHT_BYTES = 18  # that training adds to each: its gradient, two moments, its average and a half-precision copy
 GPU_POSITIONS = 20_000  # in one pass
 CPU_POSITIONS = 2048  # each takes up to three megabytes
+RANKED_AT_ONCE = 16  # of one question's options, in one row
 
 
 class GeneratorHead(Head):
@@ -45,6 +46,7 @@ class GeneratorHead(Head):
         "paper": GeneratorConfig(),
     }
     decodings = DECODINGS
+    learns_options = reads_options = True
     config: GeneratorConfig
     backbone: CausalLanguageModel
 
@@ -72,8 +74,25 @@ class GeneratorHead(Head):
 
     @classmethod
     def create(cls, config: Any, start: TrainingStart) -> Self:
+        backbone = CausalLanguageModel.from_pretrained(config.language_model).to(start.device)
+        head = cls(cls._fitted(config, backbone, start), backbone, start.videos.specs)
+        with torch.no_grad():
+            head.embedder.match(backbone.embed(random_words(head.tokenizer, 1000).to(start.device)))
+        for kind, standardise in head.embedder.standardise.items():
+            standardise.fit(start.videos.sample(kind, start.questions))  # type: ignore[operator]
+        return head.to(start.device)
+
+    @classmethod
+    def continued(cls, config: Any, start: TrainingStart, earlier: Self) -> Self:
+        if config.inputs != earlier.config.inputs:
+            raise ReelError(f"the run in --from reads --inputs {earlier.config.inputs}, and goes on only with the same")
+        earlier.backbone.freeze_all_but_text()
+        return super().continued(cls._fitted(config, earlier.backbone.to(start.device), start), start, earlier)
+
+    @staticmethod
+    def _fitted(config: GeneratorConfig, backbone: CausalLanguageModel, start: TrainingStart) -> GeneratorConfig:
+        """With the settings that follow from the language model and the device."""
         name = config.language_model
-        backbone = CausalLanguageModel.from_pretrained(name).to(start.device)
         config = config.capped("max_positions", backbone.positions, f"the positions of {name}", start.given)
         if config.answer_tokens + len(backbone.opening) >= config.max_positions:
             raise ReelError(
@@ -85,12 +104,7 @@ class GeneratorHead(Head):
             weights = sum(weight.numel() for weight in backbone.parameters() if weight.requires_grad)
             positions = _training_positions(start.device, backbone.relative_size, weights)
             config = replace(config, batch_tokens=min(gather(positions)))
-        head = cls(config, backbone, start.videos.specs)
-        with torch.no_grad():
-            head.embedder.match(backbone.embed(random_words(head.tokenizer, 1000).to(start.device)))
-        for kind, standardise in head.embedder.standardise.items():
-            standardise.fit(start.videos.sample(kind, start.questions))  # type: ignore[operator]
-        return head.to(start.device)
+        return config
 
     @classmethod
     def restore(cls, config: Any, folder: Path, specs: Mapping[str, FeatureSpec]) -> Self:
@@ -101,12 +115,10 @@ class GeneratorHead(Head):
 
     @staticmethod
     def answer_score(prediction: str, answer: str) -> float:
-        """F1 of the words: exact match for one-word answers, and still informative for sentences."""
-        said, wanted = (Counter(answer_key(text).split()) for text in (prediction, answer))
-        return 2 * (said & wanted).total() / max(said.total() + wanted.total(), 1)
+        return word_f1(prediction, answer)
 
     def _prompts(self, questions: Sequence[Question], videos: Videos) -> list[Prompt]:
-        """The context depends on the video and the question's length, never on the answer."""
+        """With any options as rivals. The context depends on the video and on lengths, never on the answer."""
         config, opening = self.config, self.backbone.opening
         texts = story_texts(videos, {clip for question in questions for clip in question.clip_ids}, self.story)
         encode = dict(zip(texts, tokenize(self.tokenizer, [f" {text}" for text in texts]), strict=True)).__getitem__
@@ -115,18 +127,22 @@ class GeneratorHead(Head):
         def context(clip_ids: tuple[str, ...], room: int) -> Context:
             return build_context(videos, clip_ids, self.story, room, encode, opening)
 
+        offered = list({option for question in questions for option in question.options})
+        whole = dict(zip(offered, self._targets(offered), strict=True))  # cut short, two options might be the same
         prompts = []
         for question, ids in zip(questions, tokenize(self.tokenizer, [f" {q.text}" for q in questions]), strict=True):
-            room = config.max_positions - config.answer_tokens - len(opening)
+            options = [whole[option] for option in question.options]
+            room = config.max_positions - max([config.answer_tokens, *map(len, options)]) - len(opening)
             if len(ids) > room:
-                raise ReelError(f"the question {question.text[:40]!r}... has {len(ids)} tokens; the limit is {room}")
+                limit = f"the limit is {max(room, 0)}" + ", beside its longest option" * bool(options)
+                raise ReelError(f"the question {question.text[:40]!r}... has {len(ids)} tokens; {limit}")
             room = max(room - math.ceil(len(ids) / QUESTION_STEP) * QUESTION_STEP, 0)
-            prompts.append(Prompt(question.clip_ids, context(question.clip_ids, room), ids))
+            prompts.append(Prompt(question.clip_ids, context(question.clip_ids, room), ids, rivals=options))
         return prompts
 
     def _targets(self, answers: Sequence[str]) -> list[list[int]]:
         encoded = tokenize(self.tokenizer, [f" {answer}" for answer in answers])
-        return [[*ids, self.tokenizer.eos_token_id][: self.config.answer_tokens] for ids in encoded]
+        return [[*ids, self.tokenizer.eos_token_id] for ids in encoded]
 
     def _batches(self, prompts: Sequence[Prompt], videos: Videos) -> StoryBatches:
         return StoryBatches(
@@ -143,7 +159,17 @@ class GeneratorHead(Head):
 
     def examples(self, questions: Sequence[Question], videos: Videos) -> StoryBatches:
         targets = self._targets([question.answer or "" for question in questions])
-        prompts = [p._replace(target=t) for p, t in zip(self._prompts(questions, videos), targets, strict=True)]
+        prompts = []
+        for question, prompt, target in zip(questions, self._prompts(questions, videos), targets, strict=True):
+            if question.options:
+                wrong = [
+                    ids
+                    for option, ids in zip(question.options, prompt.rivals, strict=True)
+                    if not question.accepts(option)
+                ]
+                prompts.append(prompt._replace(target=target, rivals=wrong))
+            else:
+                prompts.append(prompt._replace(target=target[: self.config.answer_tokens]))
         if shortened := sum(prompt.context.shortened for prompt in prompts):
             note(
                 f"{shortened:,} of {len(prompts):,} inputs were shortened to fit {self.config.max_positions} positions."
@@ -156,7 +182,19 @@ class GeneratorHead(Head):
         return self.backbone(embedded, batch["positions"], visibility(batch["owners"]), batch["places"], cache)
 
     def forward(self, batch: Batch) -> Tensor:
-        return F.nll_loss(self._read(batch), batch["targets"], ignore_index=IGNORED, reduction="sum")
+        """Where there are options, the right one must also be likelier than its rivals."""
+        if "slots" not in batch:
+            return F.nll_loss(self._read(batch), batch["targets"], ignore_index=IGNORED, reduction="sum")
+        likelihoods, lengths = self._likelihoods(batch), batch["lengths"]
+        chosen = likelihoods.where(lengths > 0, torch.finfo(likelihoods.dtype).min).log_softmax(-1)[:, 0]
+        return -(likelihoods[:, 0] + lengths[:, 0] * chosen).sum()  # each counts as much as the answer has tokens
+
+    def _likelihoods(self, batch: Batch) -> Tensor:
+        """[Q, K]: the log-probability of each of each question's answers."""
+        losses = F.nll_loss(self._read(batch), batch["targets"], ignore_index=IGNORED, reduction="none")
+        return (
+            -losses.new_zeros(batch["lengths"].numel()).index_add(0, batch["slots"], losses).view_as(batch["lengths"])
+        )
 
     def _generate(self, batch: Batch, decoding: str) -> list[list[Candidate]]:
         cache = DynamicCache()
@@ -179,36 +217,60 @@ class GeneratorHead(Head):
         )
         return [[Candidate(self.tokenizer.decode(ids).strip(), math.exp(score)) for ids, score in row] for row in found]
 
-    def _rank(self, prompt: Prompt, videos: Videos, candidates: Sequence[str]) -> list[Candidate]:
-        """Given answers, by their likelihood relative to each other."""
-        batches, targets, losses = self._batches([], videos), self._targets(candidates), []
-        for start in range(0, len(targets), 16):
-            group = targets[start : start + 16]
-            batch = self.upload(batches.batch([[prompt._replace(target=target) for target in group]]))
-            each = F.nll_loss(self._read(batch), batch["targets"], reduction="none")[: sum(map(len, group))]
-            losses += [part.sum() for part in each.split([len(target) for target in group])]
-        ranked = map(Candidate, candidates, (-torch.stack(losses)).softmax(0).tolist())
-        return sorted(ranked, key=lambda candidate: -candidate.probability)
+    def _rank(self, prompts: Sequence[Prompt], videos: Videos) -> list[list[float]]:
+        """The probability of each prompt's rivals, relative to each other."""
+        rows, owners = [], []
+        for number, prompt in enumerate(prompts):
+            for part in np.array_split(range(len(prompt.rivals)), math.ceil(len(prompt.rivals) / RANKED_AT_ONCE)):
+                first, *others = (prompt.rivals[index] for index in part)
+                rows.append([prompt._replace(target=first, rivals=others or [first])])
+                owners.append((number, part))
+        likelihoods = [torch.empty(len(prompt.rivals)) for prompt in prompts]
+        batches, lengths = self._batches([], videos), list(map(row_length, rows))
+        tokens = self._positions_at_once(lengths) // 4  # every token of an option needs its logits
+        with progress("ranking", len(rows), "questions") as advance:
+            for items in cut(range(len(rows)), lengths, lambda count, longest: count * longest <= tokens):
+                found = self._likelihoods(self.upload(batches.batch([rows[item] for item in items]))).cpu()
+                for item, values in zip(items, found, strict=False):
+                    number, part = owners[item]
+                    likelihoods[number][part] = values[: len(part)]
+                advance(len(items))
+        return [values.softmax(0).tolist() for values in likelihoods]
+
+    def _write(self, prompts: Sequence[Prompt], seeds: Tensor, videos: Videos, decoding: str) -> list[list[Candidate]]:
+        batches = self._batches(prompts, videos)
+        lengths = [max(row_length([prompt]), 64) for prompt in prompts]  # a short prompt still needs room for logits
+        tokens, found = self._positions_at_once(lengths), dict[int, list[Candidate]]()
+        with progress("answering", len(prompts), "questions") as advance:
+            order = sorted(range(len(prompts)), key=lambda item: row_length([prompts[item]]))
+            for items in cut(order, lengths, lambda count, longest: count * longest <= tokens):
+                batch = self.upload(batches.batch([[prompts[item]] for item in items]) | {"seeds": seeds[items]})
+                found |= zip(items, self._generate(batch, decoding), strict=True)
+                advance(len(items))
+        return [found[item] for item in range(len(prompts))]
+
+    def _positions_at_once(self, lengths: Sequence[int]) -> int:
+        needed = len(lengths) * max(lengths, default=1)
+        return _answering_positions(self.device, needed, self.backbone.relative_size)
 
     def predict(
         self, questions: Sequence[Question], videos: Videos, decoding: str | None = None, candidates: Sequence[str] = ()
     ) -> list[Prediction]:
+        questions = [question._replace(options=tuple(candidates) or question.options) for question in questions]
         prompts = self._prompts(questions, videos)
-        batches, seeds = self._batches(prompts, videos), question_seeds([q.text for q in questions], self.config.seed)
-        lengths = [max(row_length([prompt]), 64) for prompt in prompts]  # a short prompt still needs room for logits
-        needed = len(lengths) * max(lengths, default=0)
-        tokens = _answering_positions(self.device, needed, self.backbone.relative_size)
-        found: dict[int, list[Candidate]] = {}
-        with self.answering(), progress("answering", len(prompts), "questions") as advance:
-            order = sorted(range(len(prompts)), key=lambda item: row_length([prompts[item]]))
-            for items in cut(order, lengths, lambda count, longest: count * longest <= tokens):
-                if candidates:
-                    found |= {item: self._rank(prompts[item], videos, candidates) for item in items}
-                else:
-                    batch = self.upload(batches.batch([[prompts[item]] for item in items]) | {"seeds": seeds[items]})
-                    found |= zip(items, self._generate(batch, decoding or "greedy"), strict=True)
-                advance(len(items))
-        return [Prediction(found[item], shortened=prompt.context.shortened) for item, prompt in enumerate(prompts)]
+        to_write = [prompt for prompt in prompts if not prompt.rivals]
+        seeds = question_seeds([question.text for question in questions if not question.options], self.config.seed)
+        with self.answering():
+            written = iter(self._write(to_write, seeds, videos, decoding or "greedy"))
+            ranked = iter(self._rank([prompt for prompt in prompts if prompt.rivals], videos))
+        predictions = []
+        for question, prompt in zip(questions, prompts, strict=True):
+            if question.options:
+                found = sorted(map(Candidate, question.options, next(ranked)), key=lambda option: -option.probability)
+            else:
+                found = next(written)
+            predictions.append(Prediction(found, shortened=prompt.context.shortened))
+        return predictions
 
 
 def _training_positions(device: torch.device, relative_size: float = 1, weights: int = 0) -> int:

@@ -53,12 +53,13 @@ class CausalLanguageModel(nn.Module):
         tokenizer = loading.load_tokenizer(name, config)
         loading.require_special_tokens(name, tokenizer, config, ("eos",))
         language = cls(loading.load_weights(name, AutoModelForCausalLM, config), tokenizer)
-        if language.model.config.get_text_config() is not language.model.config:
-            language._freeze_all_but_text()
+        language.freeze_all_but_text()
         return language
 
-    def _freeze_all_but_text(self) -> None:
+    def freeze_all_but_text(self) -> None:
         """Such as Gemma 3's image tower, which would get no gradient: ranks would wait for one."""
+        if self.model.config.get_text_config() is self.model.config:
+            return
         with torch.enable_grad():
             used = weights_behind(self.model(input_ids=random_words(self.tokenizer, 1, 8), use_cache=False).logits)
         for weight in self.parameters():

@@ -30,9 +30,12 @@ class QuestionBatches(Examples):
     is_stored: bool  # whether it holds its frozen layers' output for these questions
     gpu: bool
 
+    @property
+    def pool(self) -> int:
+        return 1 if self.config.mixes_lengths else POOL
+
     def steps(self, random: np.random.Generator) -> list[list[int]]:
-        pool = 1 if self.config.mixes_lengths else POOL
-        return bucketed([len(ids) for ids in self.tokens], self.config.batch_size, random, pool=pool)
+        return bucketed([len(ids) for ids in self.tokens], self.config.batch_size, random, pool=self.pool)
 
     def in_order(self, size: int) -> list[list[int]]:
         """All questions, the shortest first."""
@@ -51,16 +54,16 @@ class QuestionBatches(Examples):
 
     def batch(self, items: Sequence[int]) -> Batch:
         """The ids and mask [B, L], each kind's rows [B, F, dim] in fp16, and the columns."""
-        tokens = [self.tokens[item] for item in items]
-        longest = max(map(len, tokens))
-        ids, mask = self.language.padded(tokens, longest + longest % 2 if self.gpu else 0)  # half as many graphs
-        batch = {"ids": ids, "mask": mask}
-        if self.is_stored:
-            batch["lower"] = self.language.stored(tokens)
+        batch = self.text_batch([self.tokens[item] for item in items], self.is_stored)
         for kind, count in self.config.rows_by_kind.items():
             batch[FEATURES + kind] = self._rows(kind, count, items)
         index = torch.tensor(items)
         return batch | {name: column[index] for name, column in self.columns.items()}
+
+    def text_batch(self, tokens: Sequence[tuple[int, ...]], is_stored: bool) -> Batch:
+        longest = max(map(len, tokens))
+        ids, mask = self.language.padded(tokens, longest + longest % 2 if self.gpu else 0)  # half as many graphs
+        return {"ids": ids, "mask": mask} | ({"lower": self.language.stored(tokens)} if is_stored else {})
 
     def _rows(self, kind: str, count: int, items: Sequence[int]) -> Tensor:
         """They are read from the mapped shards for each batch, so the cache may be larger than memory."""

@@ -22,6 +22,7 @@ LONG_ROWS = 256  # the most that are read, unasked, of an extracted kind whose l
 @dataclass(frozen=True, kw_only=True)
 class VocabularyConfig(LoopConfig):
     adaptive: ClassVar[tuple[str, ...]] = ("batch_size", "min_steps", "max_tokens", "frozen_layers")
+    not_inherited: ClassVar[tuple[str, ...]] = ("min_steps",)
 
     language_model: str = "FacebookAI/roberta-base"
     frozen_layers: int = field(default=ALL_BUT_THE_TOP, metadata={"at least": -1})  # from the bottom

@@ -4,12 +4,11 @@ A subclass adds its layers and `logits`. B is the batch, L the tokens, F the row
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,19 +19,22 @@ from reelqa.common.files import read_json, write_json
 from reelqa.common.progress import progress
 from reelqa.common.records import Question, answer_key, normalise_answer
 from reelqa.train.data.videos import Videos
-from reelqa.train.data.vocabulary import AnswerIndex, count_answers
-from reelqa.train.heads.base import Batch, Candidate, Head, Prediction, TrainingStart, how_many_fit
+from reelqa.train.data.vocabulary import AnswerIndex, count_answers, extended
+from reelqa.train.heads.base import Batch, Candidate, Examples, Head, Prediction, TrainingStart, how_many_fit
 from reelqa.train.heads.language.loading import tokenize
 from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.heads.noise import question_seeds
 
 from .batches import QuestionBatches
 from .config import ALL_BUT_THE_TOP, USUAL_ROWS
+from .inheriting import inherit
 
 ANSWERS = "answers.json"
 TOP = 5
 CPU_BATCH, GPU_BATCH = 128, 4096  # questions answered at once; fewer where memory is short
 QUESTION_BYTES = 2**23  # what answering takes, for the usual number of rows
+
+Estimates = tuple[Tensor, dict[str, Tensor]]
 
 
 class Choices(NamedTuple):
@@ -47,6 +49,7 @@ class Choices(NamedTuple):
 class VocabularyHead(Head):
     backbone: MaskedLanguageModel
     vocabulary: list[str]
+    later_parts: ClassVar[tuple[str, ...]] = ()  # the modules that a run may lack and one that begins from it have
 
     def __init__(
         self, config: Any, backbone: MaskedLanguageModel, specs: Mapping[str, FeatureSpec], counts: dict[str, int]
@@ -73,7 +76,7 @@ class VocabularyHead(Head):
     def forward(self, batch: Batch) -> Tensor:
         return self.cross_entropy(self.logits(batch), batch["labels"])
 
-    def estimates(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def estimates(self, batch: Batch) -> Estimates:
         """The logits [B, A] to answer by, and any others that are worth scoring, by name."""
         return self.logits(batch).float(), {}
 
@@ -91,17 +94,30 @@ class VocabularyHead(Head):
 
     @classmethod
     def create(cls, config: Any, start: TrainingStart) -> Self:
+        if start.resumed:
+            counts = read_json(start.resumed / ANSWERS)
+        else:
+            counts = count_answers(start.questions, config.max_answers)
+        return cls._prepared(config, start, MaskedLanguageModel.from_pretrained(config.language_model), counts)
+
+    @classmethod
+    def continued(cls, config: Any, start: TrainingStart, earlier: Self) -> Self:
+        """Its statistics stay those that the weights were trained with."""
+        counts = extended(earlier.counts, count_answers(start.questions, config.max_answers))
+        head = cls._prepared(config, start, earlier.backbone, counts)
+        inherit(head, earlier, (len(earlier.counts), len(counts)), cls.later_parts)
+        return head
+
+    @classmethod
+    def _prepared(
+        cls, config: Any, start: TrainingStart, backbone: MaskedLanguageModel, counts: dict[str, int]
+    ) -> Self:
         name = config.language_model
-        backbone = MaskedLanguageModel.from_pretrained(name)
         if config.frozen_layers == ALL_BUT_THE_TOP:
             config = replace(config, frozen_layers=max(len(backbone.layers) - 1, 0))
         config = config.capped("frozen_layers", len(backbone.layers), f"the layers of {name}", start.given)
         config = config.capped("max_tokens", backbone.positions, f"the positions of {name}", start.given)
         backbone.freeze(config.frozen_layers)
-        if start.resumed:
-            counts = read_json(start.resumed / ANSWERS)
-        else:
-            counts = count_answers(start.questions, config.max_answers)
         head = cls(config, backbone, start.videos.specs, counts).to(start.device)
         head.prepare(start.questions, start.videos)
         return head
@@ -144,12 +160,15 @@ class VocabularyHead(Head):
             gpu=self.device.type == "cuda",
         )
 
-    def examples(self, questions: Sequence[Question], videos: Videos) -> QuestionBatches:
+    def examples(self, questions: Sequence[Question], videos: Videos) -> Examples:
+        return self.labelled(questions, videos)
+
+    def labelled(self, questions: Sequence[Question], videos: Videos) -> QuestionBatches:
         """Questions whose answer is outside the vocabulary are left out, from training only."""
         index = AnswerIndex(self.vocabulary)
         labels = [index.find(question.answer or "") for question in questions]
         kept = [question for question, label in zip(questions, labels, strict=True) if label is not None]
-        known = torch.tensor([label for label in labels if label is not None])
+        known = torch.tensor([label for label in labels if label is not None], dtype=torch.long)
         return self._batches(kept, videos, self.vocabulary, labels=known)
 
     def choices(self, candidates: Sequence[str]) -> Choices:
@@ -183,33 +202,42 @@ class VocabularyHead(Head):
     ) -> list[Prediction]:
         choices = self.choices(candidates)
         listed = len(choices.names) if candidates else min(TOP, len(choices.names))
-        batches = self.asked(questions, videos, choices)
-        steps = batches.in_order(self._answering_batch(len(questions)))
+
+        def estimates(batch: Batch) -> Estimates:
+            logits, others = self.estimates(batch | choices.extra)
+            return logits[:, choices.columns], {name: other[:, choices.columns] for name, other in others.items()}
+
+        return self.ranked(self.asked(questions, videos, choices), estimates, [choices.names] * len(questions), listed)
+
+    def ranked(
+        self, batches: Any, estimates: Callable[[Batch], Estimates], names: Sequence[Sequence[str]], listed: int
+    ) -> list[Prediction]:
+        """The `listed` likeliest answers. `batches` are like `QuestionBatches`; `names` has each question's answers."""
+        steps = batches.in_order(self._answering_batch(len(names)))
         probabilities, likeliest, variants = [], [], dict[str, list[Tensor]]()
-        with self.answering(), progress("answering", len(questions), "questions") as advance:
+        with self.answering(), progress("answering", len(names), "questions") as advance:
             for items in steps:
-                logits, others = self.estimates(self.upload(batches.batch(items)) | choices.extra)
-                top = logits[:, choices.columns].softmax(-1).topk(listed)
+                logits, others = estimates(self.upload(batches.batch(items)))
+                top = logits.softmax(-1).topk(listed)
                 probabilities.append(top.values)
                 likeliest.append(top.indices)
                 for name, other in others.items():
-                    variants.setdefault(name, []).append(other[:, choices.columns].argmax(-1))
+                    variants.setdefault(name, []).append(other.argmax(-1))
                 advance(len(items))
 
         places = torch.tensor([item for items in steps for item in items]).argsort()
 
-        def in_order(parts: list[Tensor]) -> np.ndarray:
+        def in_order(parts: list[Tensor]) -> list[Any]:
             """Only this waits for the GPU."""
-            return torch.cat(parts).cpu()[places].numpy()
+            return torch.cat(parts).cpu()[places].tolist()
 
-        names = np.array(choices.names, object)
-        answers, confidences = names[in_order(likeliest)].tolist(), in_order(probabilities).tolist()
-        other_answers = {name: names[in_order(parts)] for name, parts in variants.items()}
+        answers, confidences = in_order(likeliest), in_order(probabilities)
+        other_answers = {name: in_order(parts) for name, parts in variants.items()}
         return [
             Prediction(
-                candidates=list(map(Candidate, answers[number], confidences[number])),
-                variants={name: said[number] for name, said in other_answers.items()},
+                candidates=list(map(Candidate, map(own.__getitem__, answers[number]), confidences[number])),
+                variants={name: own[said[number]] for name, said in other_answers.items()},
                 shortened=shortened,
             )
-            for number, shortened in enumerate(batches.shortened())
+            for number, (own, shortened) in enumerate(zip(names, batches.shortened(), strict=True))
         ]

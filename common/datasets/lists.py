@@ -1,0 +1,46 @@
+"""Several texts in one cell."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from reelqa.common.errors import ReelError
+
+from .files import tidy
+
+# As pandas writes a list or a NumPy array, which has no commas.
+ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?""", re.S)
+WRITTEN_LIST = re.compile(rf"\[\s*+(?:(?:{ITEM.pattern})\s*+,?\s*+)*+\]", re.S)
+SEPARATORS = "\n|;"  # commas stand in too many answers
+
+
+def items_of(cell: Any, where: str, separated: bool) -> list[str]:
+    """A list's texts, or else the one text. With `separated`, plain text is a list too where it has a separator."""
+    if isinstance(cell, str):
+        cell = _parsed(cell.strip(), where, separated)
+    if isinstance(cell, dict):  # options by their letters
+        return [f"{label}) {_plain(cell[label], where)}" for label in sorted(cell, key=lambda key: (len(key), key))]
+    return [_plain(item, where) for item in (cell if isinstance(cell, list | tuple) else [cell])]
+
+
+def _parsed(text: str, where: str, separated: bool) -> Any:
+    if text.startswith(("[", "{") if separated else "["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+        with suppress(SyntaxError, ValueError):
+            if WRITTEN_LIST.fullmatch(text):
+                return [ast.literal_eval(item) for item in ITEM.findall(text)]
+        if separated or text[1:2] in ("'", '"'):
+            raise ReelError(f"""{where}: {text[:80]} is not a whole list; write it as ["one", "two"]""")
+    separator = next((mark for mark in SEPARATORS if mark in text), None) if separated else None
+    return text.split(separator) if separator else text
+
+
+def _plain(item: Any, where: str) -> str:
+    if isinstance(item, list | dict):
+        raise ReelError(f"{where}: a list of options or answers must hold plain texts, not lists or objects")
+    if isinstance(item, float):
+        return "" if item != item else str(item).removesuffix(".0")
+    return "" if item is None else tidy(str(item))
