@@ -150,18 +150,52 @@ def scale(setup: Setup) -> Iterator[Row]:
     yield row(name=f"{name}: memory", unit="MB", ours=runs[1][2], baseline=runs[0][2], target="flat")
 
 
-def long_video(setup: Setup) -> Iterator[Row]:
-    short, hour = setup.work / "samples/short.mp4", setup.work / "hour.mp4"
-    make_video(short, "libx264", 640, 360, 120, 30, {"preset": "veryfast", "b": "1M"})
-    with av.open(short) as reader, av.open(hour, "w") as writer:
+def repeated(short: Path, times: int, path: Path) -> Path:
+    """A video of four seconds, again and again."""
+    path.parent.mkdir(exist_ok=True)
+    with av.open(short) as reader, av.open(path, "w") as writer:
         stream = writer.add_stream_from_template(reader.streams.video[0])
         packets = [(bytes(p), p.pts, p.dts, p.is_keyframe, p.time_base) for p in reader.demux(video=0) if p.size]
-        for repeat in range(900):
+        for repeat in range(times):
             for data, pts, dts, is_keyframe, time_base in packets:
                 packet, shift = av.Packet(data), int(4 * repeat / time_base)
                 packet.pts, packet.dts, packet.is_keyframe = pts + shift, dts + shift, is_keyframe
                 packet.stream, packet.time_base = stream, time_base
                 writer.mux(packet)
+    return path
+
+
+def four_seconds(setup: Setup) -> Path:
+    return make_video(setup.work / "samples/short.mp4", "libx264", 640, 360, 120, 30, {"preset": "veryfast", "b": "1M"})
+
+
+def spans(setup: Setup) -> Iterator[Row]:
+    """Of 8 seconds each. Most start between two keyframes, as no separate clip does."""
+    count, hour = setup.count or 200, repeated(four_seconds(setup), 900, setup.work / "spans/hour.mp4")
+    rows = (f"hour,what is it,it,{start},{start + 8}" for start in np.linspace(0, 3582, count).round())
+    (hour.parent / "test.csv").write_text("\n".join(["video,question,answer,start,end", *rows]))
+    clips = copies([repeated(four_seconds(setup), 2, setup.work / "samples/eight.mp4")], count, setup.work / "clips")
+    models = {"a tiny CLIP": random_clip(setup.work / "tiny-clip", TINY_VIT)}
+    for name, model in (models if setup.random_weights else models | {"ViT-B/32": "ViT-B-32"}).items():
+        options = ["--clip-model", model, "--device", setup.device, "--cache", tempfile.mkdtemp(dir=setup.work)]
+        (ours, peak_mb), (theirs, _) = (
+            run_command([*CLI, "extract", "--dataset", folder.name, "--data", folder, *options])
+            for folder in (hour.parent, clips)
+        )
+        yield Row(
+            name=f"{count} spans of a one-hour video, {name}",
+            unit="s",
+            ours=ours,
+            baseline=theirs,
+            baseline_name="as separate clips",
+            target="0.5x, under 1,500 MB",
+            peak_mb=peak_mb,
+        )
+    hour.unlink()
+
+
+def long_video(setup: Setup) -> Iterator[Row]:
+    hour = repeated(four_seconds(setup), 900, setup.work / "hour.mp4")
     program = "import sys; from reelqa.extract import sample_frames; sample_frames(sys.argv[1])"
     elapsed, peak_mb = run_command([sys.executable, "-c", program, hour])
     note = f"640x360, 108,000 frames, {hour.stat().st_size / 2**20:,.0f} MB; took {elapsed:.1f} s"
@@ -175,4 +209,5 @@ BENCHMARKS = {
     "all-cached": all_cached,
     "scale": scale,
     "long-video": long_video,
+    "spans": spans,
 }

@@ -65,9 +65,10 @@ def test_a_run_learns_new_answers_and_keeps_the_old_ones_without_its_language_mo
     head, recipe = HEADS[name]
     language = shutil.copytree(gpt2 if head == "gpt2" else roberta, "language")
     own = {"gpt2": {"answer_tokens": 3}, "paper": {"steps": 5}}.get(name, {"width": 32})
-    first = train(head, "toy", recipe=recipe, settings=FAST | own | {"language_model": language, "epochs": 8})
+    longer = FAST | {"epochs": 25} | ({"learning_rate": 0.01, "backbone_rate": 1} if name in ("gpt2", "gated") else {})
+    first = train(head, "toy", recipe=recipe, settings=longer | own | {"language_model": language})
     shutil.rmtree(language)
-    second = train(dataset="moods", from_run=first, settings=FAST | {"epochs": 25})
+    second = train(dataset="moods", from_run=first, settings=longer | {"epochs": 50})
     assert (second.head, second.recipe, second.history[0]["epoch"]) == (head, recipe, 0)
     assert evaluate(second, model_metrics=False)["accuracy"] >= 90
     if vocabulary := second.load().vocabulary:
@@ -188,6 +189,7 @@ def test_folds_score_each_question_by_a_model_that_never_saw_its_video(pets, set
 
 
 def test_folds_resume_compare_and_go_out_of_date(here, settings, monkeypatch):
+    settings["learning_rate"] = 0.03
     unbroken = train(dataset="moods", out="unbroken", folds=3, settings=settings)
     blind = train(dataset="moods", out="blind", folds=3, settings=settings | {"blind": True})
     interrupt_at(monkeypatch, 14, 42)  # in the second fold, and in the last training

@@ -239,7 +239,7 @@ def test_counts_are_answered_by_their_mean_from_the_parents_folder_and_features(
     monkeypatch.setattr(content, "content_key", None)
     assert "0 done, 40 cached" in reelqa("extract", "--dataset", "tgif-count")
     settings = FAST | {"language_model": gpt2 if head == "gpt2" else roberta, "blind": True, "learning_rate": 0.01}
-    run = train(head, "tgif-count", settings=settings | {"epochs": 4})
+    run = train(head, "tgif-count", settings=settings | {"epochs": 12})
     metrics = evaluate(run, model_metrics=False)
     assert metrics["mse"] == metrics["mse_of_mean_count"] == pytest.approx(np.mean(np.square([3, 3, 3, 5, 5])))
     assert max(entry["val"] for entry in run.history) == pytest.approx(-metrics["mse"])

@@ -230,7 +230,8 @@ def _complete(
         if log:
             log(run.folder, entry)
 
-    history = TrainingLoop(model, examples, validate, run.folder, log_epoch, stop).run(is_trained=bool(run.began_from))
+    loop = TrainingLoop(model, examples, validate, run.folder, log_epoch, stop)
+    history = loop.run(validate.margin if run.began_from else None)
     best = best_epoch(history)["epoch"]
     if best not in validate.guesses:  # it came before a resume
         model.load_state_dict(load_tensors(run.folder / WEIGHTS), strict=False)
@@ -251,7 +252,9 @@ def _complete(
         for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
             leftover.unlink(missing_ok=True)
         if best == 0:
-            note(f"No epoch did better on val than the weights that {run.folder} began with, so it keeps those.")
+            note(
+                f"No epoch did clearly better on val than the weights that {run.folder} began with, so it keeps those."
+            )
         if HEADS.is_built_in(run.head):
             return finished
         # Only now, so that a fault in a plug-in's `restore` costs no training.

@@ -30,7 +30,8 @@ def learning_rate(config: LoopConfig, epochs_before: float, epochs_after: float)
 
 
 def best_epoch(history: list[dict[str, Any]]) -> dict[str, Any]:
-    return max(reversed(history), key=lambda entry: entry["val"])
+    """Epoch 0 has a margin that a later one must lead it by."""
+    return max(reversed(history), key=lambda entry: entry["val"] + entry.get("margin", 0))
 
 
 def run_epoch(stepper: Stepper, examples: Examples, at: Position, pause: Callable[[], None] = lambda: None) -> float:
@@ -82,12 +83,15 @@ class TrainingLoop:
         is_on_several_gpus = head.device.type == "cuda" and process_rank().world > 1
         self._steps_between_stops = CHECK_STEPS if is_on_several_gpus else 1
 
-    def run(self, is_trained: bool = False) -> list[dict[str, Any]]:
-        """Returns an entry for each epoch. A head that `is_trained` is a candidate as it comes, as epoch 0."""
+    def run(self, margin: Callable[[], float] | None = None) -> list[dict[str, Any]]:
+        """Returns an entry for each epoch.
+
+        With `margin`, the head is a candidate as it comes, as epoch 0. It gives that epoch's margin, once it is scored.
+        """
         resumed_epochs = [entry["epoch"] for entry in self._at.entries]
         try:
-            if is_trained and not self._at.before:
-                self._score_start()
+            if margin and not self._at.before:
+                self._score_start(margin)
             while len(self._at.history) < self._epochs:
                 self._train_epoch()
         except Stopped:
@@ -98,11 +102,11 @@ class TrainingLoop:
         self._checkpoints.save_best()
         return self._at.entries
 
-    def _score_start(self) -> None:
-        self._at.before = {"epoch": 0, "loss": None, "val": self._validate(0), "seconds": 0.0}
+    def _score_start(self, margin: Callable[[], float]) -> None:
+        self._at.before = {"epoch": 0, "loss": None, "val": self._validate(0), "seconds": 0.0, "margin": margin()}
         self._checkpoints.keep_as_best()
         if process_rank().number == 0:
-            note("before training: val {val:.1f}".format(**self._at.before))
+            note("before training: val {val:.1f}, which an epoch must pass by {margin:.1f}".format(**self._at.before))
             self._log(self._at.before)
 
     def _train_epoch(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from reelqa.common.errors import ReelError
@@ -19,13 +20,23 @@ def answer(head: Head, questions: Sequence[Question], videos: Videos, decoding: 
     for place, (_, candidates) in enumerate(shown):
         by_candidates[candidates].append(place)
     made: dict[int, Prediction] = {}
-    for candidates, places in by_candidates.items():
-        found = head.predict([shown[place][0] for place in places], videos, decoding, candidates)
-        allowed = set(map(answer_key, candidates))
-        if allowed and any(answer_key(prediction.answer) not in allowed for prediction in found):
-            raise ReelError(f"{type(head).__name__} does not choose among given candidates or options")
-        made |= zip(places, found, strict=True)
+    with ExitStack() as stack:
+        if len(by_candidates) > 1:
+            head.expect([question for question, _ in shown], {text for own in by_candidates for text in own})
+            stack.enter_context(head.answering())  # which keeps the weights' half-precision copies between calls
+        for candidates, places in by_candidates.items():
+            found = _chosen(head, [shown[place][0] for place in places], videos, decoding, candidates)
+            made |= zip(places, found, strict=True)
     return [_as_count(made[place]) if q.form == "count" else made[place] for place, q in enumerate(questions)]
+
+
+def _chosen(
+    head: Head, questions: Sequence[Question], videos: Videos, decoding: str | None, candidates: Sequence[str]
+) -> list[Prediction]:
+    predictions, allowed = head.predict(questions, videos, decoding, candidates), set(map(answer_key, candidates))
+    if allowed and any(answer_key(prediction.answer) not in allowed for prediction in predictions):
+        raise ReelError(f"{type(head).__name__} does not choose among given candidates or options")
+    return predictions
 
 
 def as_shown(head: Head, question: Question) -> tuple[Question, tuple[str, ...]]:

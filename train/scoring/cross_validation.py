@@ -10,7 +10,6 @@ from typing import Any
 
 from reelqa.common.files import read_json, write_json
 from reelqa.common.progress import note
-from reelqa.common.records import Question
 from reelqa.common.signals import StopRequest
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.folds import in_folds, without_fold
@@ -21,7 +20,7 @@ from reelqa.train.parallel import on_first, process_rank
 from reelqa.train.runs.record import Run
 
 from .calibration import Calibration
-from .validation import Guess, Validation, fit_calibrations, val_score
+from .validation import Guess, Validation, fit_calibrations, question_score, standard_error, val_score
 
 FINISHED_FOLDS = "finished-folds"  # in a run, until it has finished
 HELD_OUT = "held_out.json"
@@ -59,26 +58,37 @@ class CrossValidation:
         head = new_head(data)
         validate = Validation(head, data, request)
         examples = head.examples(data.train, head.config.visible(data.videos))
-        TrainingLoop(head, examples, validate, None, lambda entry: None, request).run(is_trained=bool(run.began_from))
+        TrainingLoop(head, examples, validate, None, lambda entry: None, request).run(
+            validate.margin if run.began_from else None
+        )
         on_first(lambda: write_json(file, validate.guesses))
         return validate.guesses
 
     def __call__(self, epoch: int) -> float:
-        return self._score(epoch, range(len(self.questions)))
+        return val_score(self._scores(epoch, range(len(self.questions))))
 
-    def _score(self, epoch: int, places: Collection[int]) -> float:
-        sets: list[list[tuple[Question, Guess]]] = [[] for _ in self._data.parts]
+    def margin(self) -> float:
+        return standard_error(self._scores(0, range(len(self.questions))))
+
+    def _scores(self, epoch: int, places: Collection[int]) -> list[list[float]]:
+        sets, head = [list[float]() for _ in self._data.parts], self._run.head_class
         for place in places:
-            sets[self._set_of[place]].append((self.questions[place], self.guesses[epoch][place]))
-        return val_score(self._run.head_class, sets)
+            sets[self._set_of[place]].append(question_score(head, self.questions[place], self.guesses[epoch][place]))
+        return sets
+
+    def _best_epoch(self, places: Collection[int]) -> int:
+        history = []
+        for epoch in self.guesses:
+            scores = self._scores(epoch, places)
+            history.append({"epoch": epoch, "val": val_score(scores), "margin": 0 if epoch else standard_error(scores)})
+        return best_epoch(history)["epoch"]
 
     def _held_out(self) -> list[Guess]:
         """Each question's answer, at the epoch and with the calibration that the other folds give."""
         chosen: dict[int, Guess] = {}
         for fold in range(self._run.folds):
             others = [place for place, own in enumerate(self._fold_of) if own != fold]
-            epoch = best_epoch([{"epoch": epoch, "val": self._score(epoch, others)} for epoch in self.guesses])["epoch"]
-            guesses = self.guesses[epoch]
+            guesses = self.guesses[self._best_epoch(others)]
             calibrations = fit_calibrations([self.questions[n] for n in others], [guesses[n] for n in others])
             for place in (place for place, own in enumerate(self._fold_of) if own == fold):
                 guess, calibration = guesses[place], calibrations.get(self.questions[place].form, Calibration())

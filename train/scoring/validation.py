@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from statistics import fmean
+from statistics import fmean, pvariance
 from typing import Any, NamedTuple
 
 from reelqa.common.records import Question
@@ -35,8 +35,14 @@ class Validation:
     def __call__(self, epoch: int) -> float:
         self.guesses[epoch] = guesses = shared_map(self._answer, self.questions)
         stop_if_asked(self._request)
+        return val_score(self._scores(guesses))
+
+    def margin(self) -> float:
+        return standard_error(self._scores(self.guesses[0]))
+
+    def _scores(self, guesses: Sequence[Guess]) -> list[list[float]]:
         remaining = iter(guesses)
-        return val_score(type(self._head), [[(q, next(remaining)) for q in questions] for questions in self._sets])
+        return [[question_score(type(self._head), q, next(remaining)) for q in questions] for questions in self._sets]
 
     def _answer(self, share: Sequence[Question]) -> list[Any]:
         with suppress(Stopped), self._request.at_once():
@@ -45,17 +51,27 @@ class Validation:
         return [None] * len(share)  # the other ranks are waiting for something
 
 
-def val_score(head: type[Head], sets: Sequence[Sequence[tuple[Question, Guess]]]) -> float:
-    """In percent, or for counts minus the mean squared error. Each data set counts alike."""
+def question_score(head: type[Head], question: Question, guess: Guess) -> float:
+    """From 0 to 1. For a count, what makes the score minus the mean squared error."""
+    if question.form == "count":
+        return -squared_error(guess.answer, question.answer) / 100
+    if question.options:
+        return float(question.accepts(guess.answer))
+    return max(head.answer_score(guess.answer, answer) for answer in question.answers)
 
-    def score(question: Question, guess: Guess) -> float:
-        if question.form == "count":
-            return -squared_error(guess.answer, question.answer) / 100
-        if question.options:
-            return question.accepts(guess.answer)
-        return max(head.answer_score(guess.answer, answer) for answer in question.answers)
 
-    return fmean(100 * sum(score(*pair) for pair in pairs) / len(pairs) for pairs in sets if pairs)
+def val_score(sets: Sequence[Sequence[float]]) -> float:
+    """In percent, from the questions' scores. Each data set counts alike."""
+    return fmean(100 * sum(scores) / len(scores) for scores in sets if scores)
+
+
+def standard_error(sets: Sequence[Sequence[float]]) -> float:
+    """Of `val_score`. A lead of less may well be luck, which on a small val would often replace a better model.
+
+    It is never 0, so that a tie keeps the model that there was.
+    """
+    variances = [pvariance(scores) / len(scores) for scores in sets if scores]
+    return max(100 * sum(variances) ** 0.5 / len(variances), 1e-6)
 
 
 def fit_calibrations(questions: Sequence[Question], guesses: Sequence[Guess]) -> dict[str, Calibration]:

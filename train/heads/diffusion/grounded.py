@@ -59,6 +59,10 @@ class GroundedConfig(DiffusionConfig):
     def reads_order(self) -> bool:
         return self.frame_order
 
+    def continued(self, recipe: Self) -> Self:
+        """At the full rate, a small set overwrites what the run knew."""
+        return replace(super().continued(recipe), learning_rate=recipe.learning_rate / 4)
+
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         """Without CLIP's text tower, the terms that need it are off."""
         config = super().sized(questions, videos, given)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reelqa.cache import FeatureSpec
-from reelqa.common.progress import progress
 from reelqa.common.records import Question
 from reelqa.common.spacing import spread
 from reelqa.train.data.videos import Videos
@@ -102,9 +101,7 @@ class ConditionedHead(VocabularyHead):
     def _with_options(self, questions: Sequence[Question], videos: Videos, **columns: Tensor) -> OptionBatches:
         """Of questions that have equally many."""
         pairs = with_each_option(questions, self.backbone, self.config.max_tokens)
-        texts = [tokens for own in pairs for tokens in own.tokens]
-        with self.answering(), progress("frozen layers", len(set(texts)), "options") as advance:
-            is_stored = self.backbone.store(texts, advance)
+        is_stored = self._store([tokens for own in pairs for tokens in own.tokens])
         with torch.autocast(self.device.type, enabled=False):
             columns |= self.network.option_columns(questions)
         columns["seeds"] = question_seeds([question.text for question in questions], self.config.seed)

@@ -142,12 +142,15 @@ class VocabularyHead(Head):
         words = tokenize(tokenizer, texts)
         return [(start, *ids[:room], *ending) for ids in words], [len(ids) > room for ids in words]
 
+    def _store(self, texts: Sequence[tuple[int, ...]]) -> bool:
+        """Whether the language model now holds its frozen layers' output for them."""
+        with self.answering(), progress("frozen layers", len(set(texts)), "texts") as advance:
+            return self.backbone.store(texts, advance)
+
     def _batches(
         self, questions: Sequence[Question], videos: Videos, answers: Sequence[str], **columns: Tensor
     ) -> QuestionBatches:
         tokens, cut_short = self._tokens(questions)
-        with self.answering(), progress("frozen layers", len(set(tokens)), "questions") as advance:
-            is_stored = self.backbone.store(tokens, advance)
         return QuestionBatches(
             config=self.config,
             questions=questions,
@@ -156,7 +159,7 @@ class VocabularyHead(Head):
             columns=columns | self.question_columns(questions, answers),
             videos=videos,
             language=self.backbone,
-            is_stored=is_stored,
+            is_stored=self._store(tokens),
             gpu=self.device.type == "cuda",
         )
 
@@ -185,6 +188,12 @@ class VocabularyHead(Head):
                 "New answers need the diffusion head's default recipe, on CLIP features whose model is known."
             )
         return Choices(names, list(distinct), slice(None), extra)
+
+    def expect(self, questions: Sequence[Question], candidates: Collection[str]) -> None:
+        self._store(self._tokens(questions)[0])
+        index = AnswerIndex(self.vocabulary)
+        if any(index.find(candidate) is None for candidate in candidates):
+            self.new_answers(sorted(set(map(answer_key, candidates))))
 
     def asked(self, questions: Sequence[Question], videos: Videos, choices: Choices) -> QuestionBatches:
         """Each question has a seed of its own, for a head that draws random numbers."""
