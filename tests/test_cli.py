@@ -94,7 +94,7 @@ def test_predict_keeps_formulas_as_text(run, tmp_path):
     (asked := tmp_path / "asked.csv").write_text("Video;Question\ntumblr_Test0.gif;=1+1\n")
     reelqa("predict", run, asked, "--out", tmp_path / "out.csv")
     [row] = csv.DictReader((tmp_path / "out.csv").open(encoding="utf-8-sig"))
-    assert row["question"] == "'=1+1" and row["prediction"] in COLOURS
+    assert row["Question"] == "'=1+1" and row["prediction"] in COLOURS
     assert json.loads(reelqa("predict", run, asked).stdout)["question"] == "=1+1"
     assert "not overwritten" in reelqa("predict", run, asked, "--out", asked, status=1).stderr
 

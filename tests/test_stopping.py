@@ -217,7 +217,7 @@ def test_an_unfinished_run_of_format_1_resumes_with_its_own_architecture(tmp_pat
     (folder / "run.json").write_text(json.dumps(record | {"history": None, "calibration": None}))
     cache = shutil.copytree(STORED / "cache", tmp_path / "cache")  # training writes to it
     resumed = train(out=folder, cache=cache, resume=True, settings={"epochs": 1}, device="cpu")
-    assert resumed.settings == stored.settings | {"epochs": 1}
+    assert resumed.config == stored.config.updated({"epochs": 1})
     shapes = [{key: value.shape for key, value in run.load("cpu").state_dict().items()} for run in (resumed, stored)]
     assert shapes[0] == shapes[1]
 

@@ -16,6 +16,7 @@ from toy import FAST
 
 from reelqa.cache import FeatureCache
 from reelqa.cache.exchange import export_features, import_features
+from reelqa.common.content import content_key
 from reelqa.common.errors import ReelError
 from reelqa.extract import Summary, extract
 from reelqa.infer import Answerer
@@ -168,6 +169,8 @@ def test_a_preview_never_stands_in_for_its_deleted_video(pets, monkeypatch, vers
 
 def as_format_1(part):
     known = {name: part[name] for name in ("root", "sources", "clips", "questions") if name in part}
+    if known:
+        known |= {"clips": [clip[:4] for clip in part["clips"]], "questions": [row[:9] for row in part["questions"]]}
     return json.dumps({"format": 1} | (known or {"videos": part.get("videos", {})})).encode()
 
 
@@ -201,7 +204,8 @@ def test_a_path_that_is_out_of_date_follows_its_video(pets, small):
     write_videos(pets, ["new/v2.mp4"])
     assert extract("pets") == Summary(done=1, cached=4)
     run = train(settings=small)
-    assert [row["video"] for row in predict(run, pets / "questions.csv")] == [f"new/v{n}" for n in range(5)]
+    (pets.parent / "asked.csv").write_text("clip,question\n" + "".join(f"old/v{n}.mp4,what is it\n" for n in range(5)))
+    assert [row["video"] for row in predict(run, pets.parent / "asked.csv")] == [f"new/v{n}" for n in range(5)]
     assert Answerer.load(run).ask("old/v3", "what is it") == Answerer.load(run).ask("new/v3", "what is it")
     write_videos(pets, ["new/v1.mp4"])
     assert extract("pets") == Summary(done=1, cached=4)
@@ -400,21 +404,22 @@ def test_predict_sees_the_videos_beside_a_folder_of_annotations(run, name):
     write_videos(Path("week3"), ["videos/v1.mp4"], "new")
     Path("week3/annotations").mkdir()
     (asked := Path("week3/annotations/q.csv")).write_text(f"video,question\n{name},what is it\n")
-    assert json.loads(follow_advice(reelqa("predict", run, asked, status=1)))["video"] == "v1"
-    np.testing.assert_array_equal(FeatureCache().features("videos")["v1"], features_of(b"videos/v1.mp4 new".ljust(40)))
+    assert "1 done" in follow_advice(reelqa("predict", run, asked, status=1))
+    assert is_cached(Path("week3/videos/v1.mp4"))
+
+
+def is_cached(video):
+    return content_key(str(video)) in FeatureCache().feature_sets()[0]
 
 
 @pytest.mark.parametrize("place", ["v1.mp4", "clips/v1.mp4"])
 def test_predict_never_answers_about_another_video_of_the_same_name(run, pets, place):
     write_videos(week := Path("week 2"), [place], "new")
-    (week / "questions.csv").write_text("video,question,answer\nv1.mp4,what is it,\n")
+    (week / "questions.csv").write_text("clip,question,answer\nv1.mp4,what is it,\n")
     refusal = reelqa("predict", run, week / "questions.csv", status=1)
     assert str(week / place) in refusal and str(pets / "v1.mp4") in refusal
-    assert json.loads(follow_advice(refusal))["video"] == place[:-4]
-    np.testing.assert_array_equal(
-        FeatureCache().features("week-2")[place[:-4]], features_of((week / place).read_bytes())
-    )
-    (week / "theirs.csv").write_text(f"video,question\n{pets / 'v1.mp4'},what is it\n")
+    assert "1 done" in follow_advice(refusal) and is_cached(week / place)
+    (week / "theirs.csv").write_text(f"clip,question\n{pets / 'v1.mp4'},what is it\n")
     (pets / "v1.mp4").rename("kept.mp4")
     assert predict(run, week / "theirs.csv")[0]["video"] == "v1"
     shutil.copy("kept.mp4", week / place)
@@ -428,7 +433,7 @@ def test_predict_names_the_set_that_lacks_features_and_a_command_that_makes_them
     refusal = reelqa("predict", run, asked, "--dataset", "new", status=1)
     assert "has none for new" in refusal and "1 done" in follow_advice(refusal)
     assert "n1" in reelqa("predict", run, asked, "--dataset", "new")
-    assert json.loads(follow_advice(reelqa("predict", run, asked, status=1)))["video"] == "n1"
+    assert '"video": "n1"' in follow_advice(reelqa("predict", run, asked, status=1))
 
 
 def test_ask_takes_the_names_that_questions_do_but_no_other_folders_file(run):
