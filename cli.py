@@ -151,7 +151,7 @@ def show_scores(run: Path, dataset: str | None = None, **given: Any) -> dict[str
     from reelqa.extract import sample_frames
     from reelqa.train import Run, evaluate
     from reelqa.train.planning import dataset_names
-    from reelqa.train.scoring.scores import describe
+    from reelqa.train.scoring.figures import describe
 
     names = dataset_names(dataset, FeatureCache(given["cache"])) or list(Run.open(run).datasets)
     for name in names:

@@ -11,7 +11,7 @@ from reelqa.common.progress import note
 from reelqa.extract import extract, sample_frames
 from reelqa.train import evaluate, train
 from reelqa.train.runs.folder import is_vacant
-from reelqa.train.scoring.scores import describe
+from reelqa.train.scoring.figures import describe
 
 from .answerer import Answerer
 from .drawing import FIRST, LAST, SHAPE, draw_clip, draw_set

@@ -22,7 +22,8 @@ from reelqa.train import Run, compare, evaluate, tables, train
 from reelqa.train.answers import run_corpus
 from reelqa.train.data.training_set import TrainingSet
 from reelqa.train.scoring import report
-from reelqa.train.scoring.scores import describe, overlap
+from reelqa.train.scoring.figures import describe
+from reelqa.train.scoring.scores import overlap
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 SIZES = (12, 4, 8)

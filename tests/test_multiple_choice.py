@@ -245,3 +245,15 @@ def test_counts_are_answered_by_their_mean_from_the_parents_folder_and_features(
     assert max(entry["val"] for entry in run.history) == pytest.approx(-metrics["mse"])
     assert Answerer.load(run).ask("g1", "how often").answer == "4"
     assert "mean squared error" in compare([run])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", HEADS)
+def test_cuda_graphs_train_options_as_plain_steps_do(choices, roberta, gpt2, tmp_path, name):
+    head, recipe = HEADS[name]
+    settings = FAST | {"language_model": gpt2 if head == "gpt2" else roberta, "epochs": 3, "learning_rate": 1e-3}
+    plain, graphed = (
+        train(head, None, tmp_path / str(on), cache=choices, recipe=recipe, settings=settings | {"cuda_graphs": on})
+        for on in (False, True)
+    )
+    assert [e["loss"] for e in graphed.history] == pytest.approx([e["loss"] for e in plain.history], rel=1e-4)

@@ -11,7 +11,8 @@ from reelqa.train.heads.base import Candidate, Prediction
 from reelqa.train.scoring import bootstrap
 from reelqa.train.scoring.bootstrap import interval, paired_interval
 from reelqa.train.scoring.calibration import Calibration, calibration_error
-from reelqa.train.scoring.scores import UNKNOWN_OVERLAP, describe, score, text_summaries
+from reelqa.train.scoring.figures import describe
+from reelqa.train.scoring.scores import UNKNOWN_OVERLAP, score, text_summaries
 
 
 def test_scores_by_hand():

@@ -10,7 +10,7 @@ from test_question_files import seeded, table
 from text_videos import reelqa
 from tiny_backbones import make_i3d, make_timm
 from toy import FAST
-from videos import number_on, numbered, write_folder, write_gif, write_video
+from videos import decode_all, number_on, numbered, write_folder, write_gif, write_video
 
 from reelqa.cache import FeatureCache, exchange, upkeep
 from reelqa.common import content
@@ -172,3 +172,27 @@ def test_from_extraction_to_asking(tmp_path, clip_model, roberta, monkeypatch):
     (data / "val.mp4").unlink()
     with pytest.raises(ReelError, match="val#t=2 of long is not extracted. Its file is needed"):
         answerer.ask("val", question, start=2)
+
+
+def test_three_real_clips_joined_give_their_own_features(tmp_path, real_data):
+    clips = sorted((real_data / "msrvtt-560/video").glob("*.mp4"))[:3]
+    parts = list(map(decode_all, clips))
+    write_video(tmp_path / "long/all.mp4", sum(parts, []), rate=3)
+    starts = np.cumsum([0, *map(len, parts)]) / 3
+    ask_about(tmp_path / "long", [("all", f"{starts[n]:.3f}", f"{starts[n + 1]:.3f}") for n in range(3)])
+    (tmp_path / "short").mkdir()
+    for clip in clips:
+        shutil.copy(clip, tmp_path / "short")
+    features = []
+    for name in "long", "short":
+        extract(name, tmp_path / name, clip_model="ViT-B-32", precision="fp32")
+        found = FeatureCache().features(name)
+        values = np.array(list(found.values()), float)
+        features.append(
+            (values / np.linalg.norm(values, axis=-1, keepdims=True), [found.rows(id).sources for id in found])
+        )
+    (spans, span_frames), (whole, frames) = features
+    np.testing.assert_array_equal(span_frames, frames)
+    cosines = (spans * whole).sum(-1)
+    print(f"cosines: mean {cosines.mean():.4f}, least {cosines.min():.4f}")
+    assert cosines.mean() > 0.98 and cosines.min() > 0.95

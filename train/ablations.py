@@ -19,7 +19,7 @@ from .runs.record import Run
 from .runs.resuming import FREE
 from .runs.seeds import settings_without
 from .scoring.bootstrap import Interval
-from .scoring.scores import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
+from .scoring.figures import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
 from .scoring.task import EvalTask
 from .training import train
 

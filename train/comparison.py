@@ -16,8 +16,9 @@ from .answers import run_corpus
 from .evaluation import current_scores
 from .runs.record import Run
 from .runs.seeds import seed_groups
+from .scoring.figures import remarks
 from .scoring.report import FrameLoader
-from .scoring.scores import UNKNOWN_OVERLAP, remarks
+from .scoring.scores import UNKNOWN_OVERLAP
 from .scoring.side_by_side import Result, side_by_side
 from .scoring.task import FOLDS, GREEDY, EvalTask, folder_name, read_metrics, read_results
 

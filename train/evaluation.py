@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from reelqa.cache import FeatureCache
@@ -19,7 +18,7 @@ from .data.training_set import TrainingSet
 from .heads import Head, Prediction
 from .parallel import joined, on_first
 from .runs.record import Run
-from .scoring.counts import squared_error
+from .scoring.counts import count_summaries
 from .scoring.report import FrameLoader, render_report
 from .scoring.rows import answer_row, prediction_row, question_row
 from .scoring.scores import overlap, score, text_summaries
@@ -118,11 +117,11 @@ def _metrics(
     )
     training = TrainingSet.load(task.run.folder)
     baseline = _baseline(task, training)
+    if all(question.form == "count" for question in questions):
+        summaries, about = count_summaries(questions, said, baseline.mean_count if baseline else None)
     # Each fold had a vocabulary of its own, and kept only its likeliest answer.
     vocabulary = head.vocabulary if are_open and task.split != FOLDS else None
     metrics = score(questions, predictions, baseline.guesses(questions) if baseline else {}, vocabulary, summaries)
-    if "mse" in metrics and baseline and baseline.mean_count:
-        metrics["mse_of_mean_count"] = fmean(squared_error(baseline.mean_count, q.answer) for q in questions)
     if training and task.split == FOLDS:
         training = replace(training, train_videos=[])
     correct = [question.accepts(p.answer if p else None) for question, p in zip(questions, predictions, strict=True)]

@@ -14,7 +14,7 @@ from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.datasets.splits import too_small_to_score
 from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
-from reelqa.common.files import TEMPORARY, json_digest
+from reelqa.common.files import json_digest
 from reelqa.common.progress import note
 from reelqa.common.ranks import current_rank
 from reelqa.common.signals import StopRequest, stopping_like_ctrl_c
@@ -23,22 +23,21 @@ from .data.corpus import Corpus
 from .data.training_data import TrainingData
 from .data.training_set import TrainingSet
 from .engine.loop import TrainingLoop, best_epoch
-from .engine.weights import CHECKPOINT, WEIGHTS, frozen_weights, load_tensors
+from .engine.weights import WEIGHTS, load_tensors
+from .finishing import Validator, finish
 from .heads import HEADS
 from .heads.base import Examples, Head, TrainingStart
 from .parallel import joined, on_first
 from .planning import Plan, Request, dataset_names, plan_run, refuse_unused, training_data
 from .runs.continuing import as_origin, origin_of
 from .runs.folder import claimed, is_vacant, taken
-from .runs.frozen import store_frozen
-from .runs.plugin_head import repeatable_witness, source_digest
+from .runs.plugin_head import source_digest
 from .runs.record import Run
 from .runs.resuming import latest_unfinished, require_same_task, resumed_config
-from .scoring.cross_validation import CrossValidation, remove_finished_folds
-from .scoring.validation import Validation, fit_calibrations
+from .scoring.cross_validation import CrossValidation
+from .scoring.validation import Validation
 
 Log = Callable[[Path, dict[str, Any]], None]
-Validator = Validation | CrossValidation
 
 
 def train(
@@ -111,7 +110,7 @@ def train(
                 validate: Validator = CrossValidation(run, plan.data, new_head, stop)
             else:
                 validate = Validation(model, plan.data, stop)
-            run = _complete(run, model, examples, validate, store, log, stop)
+            run = _complete(run, model, examples, validate, store.path, log, stop)
         on_first(lambda: _suggest_folds(run, plan.data))
         return run
 
@@ -216,51 +215,18 @@ def _begin(run: Run, model: Head, data: TrainingData, origin: Run | None) -> Non
 
 
 def _complete(
-    run: Run,
-    model: Head,
-    examples: Examples,
-    validate: Validator,
-    cache: FeatureCache,
-    log: Log | None,
-    stop: StopRequest,
+    run: Run, model: Head, examples: Examples, validate: Validator, cache: Path, log: Log | None, stop: StopRequest
 ) -> Run:
-    """Train, and calibrate the best epoch on val."""
-
     def log_epoch(entry: dict[str, Any]) -> None:
         if log:
             log(run.folder, entry)
 
     loop = TrainingLoop(model, examples, validate, run.folder, log_epoch, stop)
     history = loop.run(validate.margin if run.began_from else None)
-    best = best_epoch(history)["epoch"]
-    if best not in validate.guesses:  # it came before a resume
+    if (best := best_epoch(history)["epoch"]) not in validate.guesses:  # it came before a resume
         model.load_state_dict(load_tensors(run.folder / WEIGHTS), strict=False)
         validate(best)
-
-    def finish() -> Run:
-        unchanged = frozen_weights(model)
-        frozen = store_frozen(unchanged, run.folder, cache.path) if unchanged else None
-        fitted = {
-            form: list(values) for form, values in fit_calibrations(validate.questions, validate.guesses[best]).items()
-        }
-        if isinstance(validate, CrossValidation):
-            validate.save()
-        finished = run.save(
-            history=history, calibration=fitted.pop("open", None), other_calibrations=fitted, frozen=frozen
-        )
-        remove_finished_folds(run.folder)
-        for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
-            leftover.unlink(missing_ok=True)
-        if best == 0:
-            note(
-                f"No epoch did clearly better on val than the weights that {run.folder} began with, so it keeps those."
-            )
-        if HEADS.is_built_in(run.head):
-            return finished
-        # Only now, so that a fault in a plug-in's `restore` costs no training.
-        return finished.save(witness=repeatable_witness(finished.load("cpu"), run.features))
-
-    return on_first(finish)
+    return on_first(lambda: finish(run, model, history, validate, cache))
 
 
 def _suggest_folds(run: Run, data: TrainingData) -> None:

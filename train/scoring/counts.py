@@ -1,9 +1,18 @@
 """The error of a predicted count, as TGIF-QA's authors have it."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
-from reelqa.common.records import COUNTS
+import numpy as np
+
+from reelqa.common.records import COUNTS, Question
+
+from .bootstrap import interval
+from .scores import GroupScorer
+
+LARGEST_ERROR = (COUNTS[-1] - COUNTS[0]) ** 2
 
 
 def squared_error(prediction: str | float | None, answer: str | None) -> int:
@@ -13,3 +22,15 @@ def squared_error(prediction: str | float | None, answer: str | None) -> int:
         if not math.isnan(number := float(prediction)):  # type: ignore[arg-type]
             return (round(min(max(number, low), high)) - label) ** 2
     return max(label - low, high - label) ** 2
+
+
+def count_summaries(
+    questions: Sequence[Question], said: Sequence[str], mean_count: float | None
+) -> tuple[list[GroupScorer], dict[str, Any]]:
+    """The mean squared error, and what else metrics.json says of it. `mean_count` is that of the training answers."""
+    errors = np.array([squared_error(text, question.answer) for text, question in zip(said, questions, strict=True)])
+    _, *bounds = interval(errors / LARGEST_ERROR, [question.video for question in questions])
+    about: dict[str, Any] = {"mse_interval": [percent / 100 * LARGEST_ERROR for percent in bounds]}
+    if mean_count is not None:
+        about["mse_of_mean_count"] = float(np.mean([squared_error(mean_count, q.answer) for q in questions]))
+    return [lambda indices: {"mse": float(errors[list(indices)].mean())}], about

@@ -15,7 +15,7 @@ from reelqa.train.data.corpus import Corpus
 from reelqa.train.engine.loop import best_epoch
 from reelqa.train.runs.record import Run
 
-from .scores import caveats, confusions, group_table, headlines
+from .figures import caveats, confusions, group_table, headlines
 
 FrameLoader = Callable[..., np.ndarray]  # a video, a count and any span, to uint8 [count, H, W, 3]
 

@@ -10,7 +10,7 @@ import numpy as np
 from reelqa.common.table import table
 
 from .bootstrap import interval, paired_interval
-from .scores import MSE, SEEN_COLUMNS, seen_cells
+from .figures import MSE, SEEN_COLUMNS, seen_cells
 
 
 @dataclass(frozen=True, kw_only=True)
