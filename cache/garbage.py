@@ -14,6 +14,7 @@ from .keys import feature_key
 from .lease import is_fresh, writer_running
 from .manifest import Manifest
 from .parts import copies_of
+from .spec import LOOSE
 from .store import FeatureCache
 
 Garbage = tuple[Path, str]  # a file, and why nothing needs it
@@ -79,7 +80,8 @@ def survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
         spare += (item for found in sets for item in _spare_shards(found, manifests))
     spare += (item for manifest in manifests if manifest.folder not in doubtful for item in _spare_parts(manifest))
     spare += ((path, "set aside as damaged") for path in cache.path.glob(f"features/*/*{SET_ASIDE}"))
-    for pattern in f"features/*/.*{TEMPORARY}", f"datasets/*/*/.*{TEMPORARY}", "writers/*":
+    spare += ((path, "made by `predict --videos`") for path in cache.path.glob(f"{LOOSE}/features/*/*.h5"))
+    for pattern in f"**/features/*/.*{TEMPORARY}", f"datasets/*/*/.*{TEMPORARY}", "writers/*":
         spare += ((path, "left by a killed writer") for path in cache.path.glob(pattern) if not is_fresh(path))
     return spare, doubts
 

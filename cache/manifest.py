@@ -187,7 +187,12 @@ class Manifest:
         known, history = dict(stand_ins or {}), self._history(before)
         for relative in self._relatives(root):  # what one has hashed is not hashed again, and may have been deleted
             known |= {id: clip for id, clip in relative.known_clips.items() if id in relative.videos}
-            history = replace(history, videos={**relative.videos, **history.videos})
+            newer = {
+                video: relative.videos[video]
+                for video, versions in relative.log.replaced.items()
+                if video in history.videos and history.videos[video].key in (seen.key for seen, _ in versions)
+            }
+            history = replace(history, videos={**relative.videos, **history.videos, **newer})
         dataset = read_dataset(self.name, root, known | self.known_clips, history)
         if gone := [name for name in before.sources if not os.path.lexists(root / name)]:
             dataset.notes.append(f"Read before, and now gone: {first_few(gone)}. The videos' features are kept.")

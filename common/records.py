@@ -1,12 +1,16 @@
 """What a data set is made of, whatever files it came from."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
 from unicodedata import normalize
+
+from .errors import ReelError
 
 SPLITS = ("train", "val", "test")
 FOLDER_FPS = 3  # a folder of frames is a video at this rate, as DramaQA's are
@@ -71,11 +75,8 @@ class Clip(NamedTuple):
     def during(self, span: Span) -> "Clip":
         """A span as a clip of its own, whose times count from its start."""
         start, end = span.start, float("inf") if span.end is None else span.end
-        people = tuple(
-            person._replace(time=max(person.time - start, 0.0))
-            for person in self.people
-            if start <= person.time + TIME_SLACK < end
-        )
+        first, last = (bisect_left(self.people, time - TIME_SLACK, key=attrgetter("time")) for time in (start, end))
+        people = tuple(person._replace(time=max(person.time - start, 0.0)) for person in self.people[first:last])
         subtitles = tuple(
             line._replace(start=max(line.start - start, 0.0), end=min(line.end, end) - start)
             for line in self.subtitles
@@ -135,7 +136,7 @@ class Question(NamedTuple):
         return fields if any(fields) else ()
 
     def as_hashed(self) -> tuple[object, ...]:
-        """Without the last three fields where they are unused, so that the digests in earlier runs still hold."""
+        """A plain one goes without the last three fields, so that the digests in earlier runs still hold."""
         return self if self.particulars else self[:-3]
 
 
@@ -178,8 +179,10 @@ class Dataset:
 def with_spans(videos: Mapping[str, Clip], questions: Iterable[Question]) -> dict[str, Clip]:
     """The videos, and each distinct span of them that a question is about."""
     asked = dict.fromkeys((q.video, q.span) for q in questions if q.span and q.video in videos)
-    spans = (videos[video].during(span) for video, span in asked)
-    return {**videos, **{clip.id: clip for clip in spans}}
+    spans = {span.clip_id(video): videos[video].during(span) for video, span in asked}
+    for id in spans.keys() & videos.keys():
+        raise ReelError(f"{videos[id].path} is named like a span of {spans[id].path}: rename it")
+    return {**videos, **spans}
 
 
 def normalise_answer(answer: str) -> str:
@@ -190,6 +193,12 @@ def normalise_answer(answer: str) -> str:
 def answer_key(answer: str) -> str:
     """The one rule for answers: two are the same if their keys are. A final full stop makes no difference either."""
     return normalise_answer(answer).rstrip(" .")
+
+
+def in_fixed_order(options: Iterable[str]) -> tuple[str, ...]:
+    """Each once, and sorted: no head learns where an option stood, so that can have no say in its choice."""
+    distinct = {answer_key(option): option for option in sorted(options, reverse=True)}
+    return tuple(distinct[key] for key in sorted(distinct))
 
 
 def word_f1(prediction: str, answer: str) -> float:

@@ -49,7 +49,8 @@ def predict(
     run.decoding(decoding)
     listing = list_folder(folder)
     found = list_clips(listing)
-    written, rows = read_to_answer(Path(questions), _finder(run, folder, listing, found, skip_missing))
+    find = _finder(run, folder, listing, found, skip_missing)
+    written, rows = read_to_answer(Path(questions), find, "options" in run.forms)
     asked = list(map(run.as_asked, written))
     head = run.load(device)
     clips = {question.video: found[question.video] for question in asked if question.video in found}
@@ -57,20 +58,20 @@ def predict(
         name="", root=folder, clips=_with_side_files(head, folder, listing, clips), questions=asked, sources=[]
     )
 
-    features, summary = extract_loose(data, run.features, head.config.rows_by_kind, FeatureCache(cache), device)
-    if summary.failed and not skip_missing:
-        raise ReelError(f"in {folder}, {summary}\nMend those and run this again; the others are cached. {SKIP}")
-    note(str(summary))
+    extracted = extract_loose(data, run.features, head.config.rows_by_kind, FeatureCache(cache), device)
+    if extracted.summary.failed and not skip_missing:
+        raise ReelError(
+            f"in {folder}, {extracted.summary}\nMend those and run this again; the others are cached. {SKIP}"
+        )
+    note(str(extracted.summary))
 
     def has_features(question: Question) -> bool:
-        return question.video in clips and all(clip in own for clip in question.clip_ids for own in features)
+        return extracted.clips.issuperset(question.clip_ids)
 
     if not any(map(has_features, asked)):
         raise ReelError(f"none of the videos that {questions} names is in {folder} and can be read")
-    by_kind = {own.spec.kind: own.rows for own in features}
-    task = Asked(
-        questions=asked, videos=Videos(data.all_clips, run.specs, by_kind), has_features=has_features, rows=rows
-    )
+    seen = Videos(data.all_clips, run.specs, extracted.rows)
+    task = Asked(questions=asked, videos=seen, has_features=has_features, rows=rows)
     return answer_and_write(run, head, task, target, format, decoding)
 
 

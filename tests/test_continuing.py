@@ -10,7 +10,7 @@ import pytest
 import torch
 from test_training import assert_same, weights
 from text_videos import make_set, reelqa
-from toy import FAST, make_toy, write_questions
+from toy import COLOURS, FAST, make_toy, write_questions
 
 from reelqa.cache import FeatureCache, FeatureSpec
 from reelqa.common.errors import ReelError
@@ -42,6 +42,12 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def settings(roberta):
     return FAST | {"language_model": roberta, "width": 32, "epochs": 3}
+
+
+@pytest.fixture(autouse=True)
+def val_is_enough(monkeypatch):
+    """Else every run from another would first be trained in five folds."""
+    monkeypatch.setattr("reelqa.train.data.folds.FEW_QUESTIONS", 0)
 
 
 def said(run, folder="test"):
@@ -84,6 +90,8 @@ def test_where_training_does_harm_the_first_weights_are_kept(here, roberta, gpt2
     make_toy(Path("wrong"), None, "wrong", sizes=(12, 12, 12), seed=2)
     write_questions("wrong/train.csv", [(f"train{n}", "what colour is it", "red") for n in range(12)] * 8)
     second = train(dataset="wrong", from_run=first, settings=FAST | {"epochs": 2, "learning_rate": 0.05})
+    evaluate(second, model_metrics=False)
+    assert "keeps those" in (second.folder / "test/report.html").read_text()
     assert "so it keeps those" in capsys.readouterr().err
     torch.testing.assert_close(weights(second), weights(first), atol=0, rtol=0)
     evaluate(first, dataset="wrong", model_metrics=False), evaluate(second, model_metrics=False)
@@ -127,6 +135,44 @@ def test_options_are_learned_on_top_of_an_open_ended_run(here, settings):
         file.write_text("\n".join([f"{head},options", *(f"{row},happy|sad|calm" for row in rows if "feel" in row)]))
     second = train(dataset="moods", from_run=first, settings=FAST | {"epochs": 30})
     assert second.settings["multiple_choice"] and evaluate(second)["accuracy"] >= 90
+
+
+@pytest.mark.parametrize("name", ["diffusion", "paper", "gpt2"])
+def test_before_training_it_is_as_good_as_its_origin_with_options_or_many_new_answers(here, roberta, gpt2, name):
+    head, recipe = HEADS[name]
+    own = (
+        {"language_model": gpt2, "answer_tokens": 3, "learning_rate": 0.01}
+        if head == "gpt2"
+        else {"language_model": roberta, "steps": 5}
+    )
+    first = train(head, "toy", recipe=recipe, settings=FAST | own | {"epochs": 20})
+    make_toy(Path("more"), None, "more", sizes=(12, 12, 12), seed=2)
+    write_questions("more/train.csv", [("train0", "who is it", f"thing {number}") for number in range(300)])
+    make_toy(Path("chosen"), None, "chosen", sizes=(4, 12, 12), seed=3)
+    for file in Path("chosen").glob("*.csv"):
+        top, *rows = file.read_text().splitlines()
+        file.write_text(
+            "\n".join([f"{top},options", *(f"{row},Red|Green|Blue|Yellow" for row in rows if "colour" in row)])
+        )
+    for dataset in "more", "chosen":
+        origin = evaluate(first, "val", dataset=dataset, model_metrics=False)["accuracy"]
+        start = train(dataset=dataset, from_run=first, settings=FAST | {"epochs": 1}).history[0]["val"]
+        assert start == pytest.approx(origin) and origin > 60
+
+
+def test_a_val_of_one_video_does_not_decide_to_spoil_a_trained_model(here, settings, monkeypatch, capsys):
+    """One training video is labelled wrongly, and val's happens to have the same mistake."""
+    first = train(dataset="toy", settings=settings | {"epochs": 25, "learning_rate": 0.01})
+    make_toy(Path("few"), None, "few", sizes=(8, 1, 12), seed=2)
+    rows = [(f"train{n}", "what colour is it", COLOURS[n % 4]) for n in range(1, 8)]
+    write_questions("few/train.csv", [*rows, ("train0", "what colour is it", "blue")] * 6)
+    write_questions("few/val.csv", [("val0", "what colour is it", "blue")])
+    later = {"dataset": "few", "from_run": first, "settings": FAST | {"epochs": 4, "learning_rate": 0.02}}
+    by_val = evaluate(train(**later))["accuracy"]
+    monkeypatch.setattr("reelqa.train.data.folds.FEW_QUESTIONS", 1000)
+    run = train(**later)
+    assert "5 folds of train and val" in capsys.readouterr().err
+    assert by_val < evaluate(run)["accuracy"] and evaluate(run)["split"] == "test"
 
 
 def test_a_run_from_another_resumes_exactly(here, settings, monkeypatch):
@@ -178,6 +224,7 @@ def test_folds_score_each_question_by_a_model_that_never_saw_its_video(pets, set
     run = train(folds=5, settings=settings | {"epochs": 12, "learning_rate": 0.01})
     metrics = evaluate(run)
     assert [metrics[key] for key in ("split", "questions", "accuracy", "seen_videos")] == ["folds", 61, 0, 0]
+    assert set(metrics["baselines"].values()) == {0}
     on_train = evaluate(run, "train")
     assert on_train["accuracy"] == 100 and on_train["seen_videos"] == on_train["videos"]
     assert len(run.load().vocabulary) == 15
@@ -202,10 +249,15 @@ def test_folds_resume_compare_and_go_out_of_date(here, settings, monkeypatch):
     assert "folds: 96 questions" in compare([blind, unbroken, resumed]) and said(unbroken, "folds") == said(
         resumed, "folds"
     )
-    write_questions("moods/test.csv", [("test0", "what colour is it", "red")])
-    assert evaluate(unbroken)["seen_videos"] == 1
-    with pytest.raises(ReelError, match="not trained with --folds on moods as it is now"):
-        evaluate(unbroken, "folds")
+    plain = train(dataset="toy", out="plain", settings=settings)
+    assert "folds: 96 questions" in compare([plain, unbroken], dataset="moods")
+    before, test = evaluate(unbroken)["accuracy"], Path("moods/test.csv")
+    test.write_text(test.read_text().replace("red", "pink").replace("green", "pink"))
+    assert evaluate(unbroken)["split"] == "folds" and evaluate(unbroken)["accuracy"] < before
+    write_questions(test, [("test0", "what colour was it", "red")])
+    with pytest.raises(ReelError, match="1 questions of moods or their videos have changed since the folds"):
+        evaluate(unbroken)
+    assert evaluate(unbroken, "test")["seen_videos"] == 1
 
 
 def test_a_small_test_split_suggests_folds(pets, settings, capsys):

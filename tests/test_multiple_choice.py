@@ -169,6 +169,17 @@ def test_a_run_that_never_saw_options_ranks_them_as_candidates(tmp_path, roberta
     assert evaluate(run, cache=cache, dataset="mine")["accuracy"] >= 90
 
 
+def test_what_cannot_answer_options_is_refused_before_training(tmp_path, roberta):
+    cache = make_set(tmp_path, ["answer", "A", "B"], lambda first, *_: [("which colour is first", first, "", "")])
+    options = {"out": tmp_path / "run", "cache": cache, "settings": FAST | {"language_model": roberta}}
+    with pytest.raises(ReelError, match="multiple_choice follows from the questions"):
+        train(**options | {"settings": {"multiple_choice": "true"}})
+    (tmp_path / "mine/val.csv").write_text("video,question,answer,A,B\nval0,which colour is first,red,red,pink")
+    with pytest.raises(ReelError, match="pink: not among this run's training answers"):
+        train(**options)
+    assert not (tmp_path / "run/run.json").exists()
+
+
 def test_a_head_that_cannot_learn_options_says_so(choices, tmp_path):
     load_plugin(Path(__file__).parents[1] / "examples/gated_head.py")
     with pytest.raises(ReelError, match="gated does not train on questions with options"):
@@ -244,7 +255,7 @@ def test_counts_are_answered_by_their_mean_from_the_parents_folder_and_features(
     assert metrics["mse"] == metrics["mse_of_mean_count"] == pytest.approx(np.mean(np.square([3, 3, 3, 5, 5])))
     assert max(entry["val"] for entry in run.history) == pytest.approx(-metrics["mse"])
     assert Answerer.load(run).ask("g1", "how often").answer == "4"
-    assert "mean squared error" in compare([run])
+    assert "mean squared error" in compare([run]) and "15.40 [" in compare([run])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -257,3 +268,16 @@ def test_cuda_graphs_train_options_as_plain_steps_do(choices, roberta, gpt2, tmp
         for on in (False, True)
     )
     assert [e["loss"] for e in graphed.history] == pytest.approx([e["loss"] for e in plain.history], rel=1e-4)
+
+
+def test_a_task_follows_a_video_that_its_parent_saw_replaced(pets):
+    root = pets.with_name("tgif")
+    write_videos(root, ["g.gif"])
+    for task in "frameqa", "count":
+        (root / f"Test_{task}_question.csv").write_text("gif_name\tquestion\tanswer\ng\thow often\t2")
+    reelqa("extract", "--dataset", "tgif"), reelqa("extract", "--dataset", "tgif-count")
+    write_videos(root, ["g.gif"], "new")
+    reelqa("extract", "--dataset", "tgif")
+    (root / "g.gif").unlink()
+    reelqa("extract", "--dataset", "tgif-count")
+    np.testing.assert_array_equal(*(FeatureCache().features(name)["g"] for name in ("tgif", "tgif-count")))

@@ -101,5 +101,22 @@ def test_missing_and_broken_videos_stop_it_or_go_unanswered(run):
 
 def test_a_new_span_of_a_cached_video_is_never_answered_from_the_whole(run):
     Path("asked.csv").write_text("video,question,start,end\nv2,what is it,1,2")
-    assert "1 done" in follow_advice(reelqa("predict", run, "asked.csv", status=1))
-    assert json.loads(reelqa("predict", run, "asked.csv"))["start"] == "1"
+    printed = follow_advice(reelqa("predict", run, "asked.csv", status=1))
+    assert "1 done" in printed and '"start": "1"' in printed and "v2, 1 s to 2 s" in printed
+
+
+def test_a_sets_own_videos_under_another_model_leave_its_features_unambiguous(run, pets):
+    other = FeatureCache(pets.parent / "other")
+    reelqa("extract", "--dataset", "pets", "--clip-model", "another", "--cache", other.path)
+    Path("asked.csv").write_text("video,question\nv2,what is it,\n")
+    predict(run, "asked.csv", videos=pets, cache=other)
+    assert len(other.features("pets")) == 9
+    assert "made by `predict --videos`" in reelqa("cache", "gc", "--delete", "--cache", other.path)
+    assert not list(other.path.glob("loose/**/*.h5")) and len(other.features("pets")) == 9
+
+
+def test_a_semicolon_starts_no_formula_and_a_long_id_keeps_its_digits(run):
+    Path("asked.jsonl").write_text(json.dumps({"video": "v2", "question": "x;=1+1; -5", "tweet": 1234567890123456789}))
+    predict(run, "asked.jsonl", "answers.csv"), predict(run, "asked.jsonl", "answers.xlsx")
+    assert "x;'=1+1; -5" in Path("answers.csv").read_text()
+    assert openpyxl.load_workbook("answers.xlsx").active["C2"].value == "1234567890123456789"

@@ -74,11 +74,15 @@ def test_options_and_answers_in_every_spelling_are_the_same_questions(tmp_path, 
     "header, row",
     [
         ("answer1 answer2 answer3 correct", ["x", "y", "z", "B"]),
+        ("answer1 answer2 answer3 Key", ["x", "y", "z", "B"]),
         ("answers correct_idx", [["x", "y", "z"], "y"]),
         ("options label", ["['x' 'y' 'z']", "b"]),
         ("options answer", [json.dumps({"B": "y", "A": "x", "C": "z"}), "B"]),
         ("a1 a2 a3 a4 answer", ["x", "y", "z", "", "a2"]),
         ("a0 a1 a2 answer", ["x", "y", "z", 1]),
+        ("ans0 ans1 ans2 correct_ans", ["x", "y", "z", 1]),
+        ("A B C correct_option response", ["x", "y", "z", "B", "C"]),
+        ("options answer", [json.dumps({"option1": "x", "option2": "y", "option3": "z", "option4": None}), "y"]),
     ],
 )
 def test_other_layouts_of_one_question(tmp_path, header, row):
@@ -89,6 +93,25 @@ def test_other_layouts_of_one_question(tmp_path, header, row):
 def test_numbers_that_are_the_options_own_text_are_not_taken_for_indices(tmp_path):
     rows = [[1, 2, 3, 2], [2, 4, 6, 6], [3, 1, 0, 0]]
     assert [q.answer for q in read(tmp_path, "xlsx", ["A", "B", "C", "answer"], rows)] == ["2", "6", "0"]
+    rows = [[2, 3, 4, 5, 2 + number % 3] for number in range(60)]  # as indices from 1, some would be 1
+    assert [q.answer for q in read(tmp_path, "csv", [*"ABCD", "answer"], rows)] == ["2", "3", "4"] * 20
+
+
+@pytest.mark.parametrize("offers, cells", [("answer1,answer2", "x,y"), ("answers", "x|y")])
+def test_columns_that_are_options_in_train_are_options_in_a_test_file_without_answers(tmp_path, offers, cells):
+    files = {
+        "train.csv": f"video,question,{offers},correct\na,q,{cells},B",
+        "test.csv": f"video,question,{offers}\nb,q,{cells}",
+    }
+    found = [(q.options, q.answers) for q in read_dataset("mine", write(tmp_path, files)).questions]
+    assert found == [(("x", "y"), ("y",)), (("x", "y"), ())]
+
+
+@pytest.mark.parametrize("header", ["answers answer_id", "answer answer_x"])
+def test_columns_that_only_look_like_options(tmp_path, header):
+    assert [(q.form, q.answer) for q in read(tmp_path, "csv", header.split(), [["[laughs]", 17]])] == [
+        ("open", "[laughs]")
+    ]
 
 
 def test_a_later_file_counts_as_an_earlier_one_does(tmp_path):
@@ -103,7 +126,7 @@ def test_a_later_file_counts_as_an_earlier_one_does(tmp_path):
 @pytest.mark.parametrize(
     "header, row",
     [
-        ("answer answer2 answer3 answer4", ["Cat", "", "kitten", "cat."]),
+        ("answer answer2 answer3 answer4", ["Cat", "NA", "kitten", "cat."]),
         ("answer_2 answer_1", ["kitten", "cat"]),
         ("answer", [["cat", "kitten"]]),
         ("answers", ["cat; Kitten"]),
@@ -116,7 +139,7 @@ def test_several_answers(tmp_path, form, header, row):
 
 
 def test_one_answer_keeps_its_brackets_and_semicolons(tmp_path):
-    answers = ["[laughs]", "one; two", "a|b"]
+    answers = ["[laughs]", "one; two", "a|b", "[10-20]", "[1,000]"]
     assert [q.answer for q in read(tmp_path, "csv", ["answer"], [[answer] for answer in answers])] == answers
 
 
@@ -195,6 +218,8 @@ def test_times_that_a_spreadsheet_has_made_ambiguous_are_named(tmp_path, cell, m
         ("a0 a1 a2 answer", "x y z 1", "x y z 3", "'3', read as a number from 0 .* none"),
         ("A B C answer", "x y z A", "x y z 2", "could be a number from 0, for 'z', or a number from 1, for 'y'"),
         ("A B C answer", "1 2 3 3", "3 1 2 2", "could be a number from 1, for '1', or the option's own text"),
+        ("A B C answer", "x y z A", "x y z B.~z", "label and text mean different options"),
+        ("A B C answer", "2 3 4 3", "2 3 4 1", "'1' is none of its 3 options"),
         ("A B C answer", "x y z A", "x _ z A", "number 2 is empty"),
         ("options answer", "x|y x", "x,y x", "'x,y' is the only option"),
         ("options answer", "x|y x", "['x','y x", "not a whole list"),
@@ -205,6 +230,8 @@ def test_times_that_a_spreadsheet_has_made_ambiguous_are_named(tmp_path, cell, m
         ("answer start end", "x 1 2", "x 1 nan", "end must be seconds"),
         ("answer start end", "x 1 2", "x 1,020 1,050", "could be 1020 or a fraction"),
         ("answer start end", "x 1 2", "x 00:05:00 01:30:00", "could be 300 seconds, or 5"),
+        ("answer start end", "x 00:00:20.50 _", "x 00:00:00 00:10:00", "could be 600 seconds, or 10"),
+        ("answer start(milliseconds) end_msec", "x _ _", "x 3 90", "not read as a span"),
         ("answer start end", "x 0 0.5", "x 0.003472 0.0625", "fraction of a day"),
         ("answer start", "x _", "x 3", "start are not read as a span"),
         ("answer start_frame end_frame", "x _ _", "x 3 90", "start_frame, end_frame are not read as a span"),
@@ -215,7 +242,12 @@ def test_times_that_a_spreadsheet_has_made_ambiguous_are_named(tmp_path, cell, m
     ],
 )
 def test_a_malformed_row_is_named(tmp_path, form, place, header, good, bad, message):
-    saved(tmp_path, form, header.split(), [[cell.strip("_") for cell in row.split()] for row in (good, bad)])
+    saved(
+        tmp_path,
+        form,
+        header.split(),
+        [[cell.strip("_").replace("~", " ") for cell in row.split()] for row in (good, bad)],
+    )
     with pytest.raises(ReelError, match=f"mine.{form}.*{place}: .*{message}"):
         read_dataset("mine", tmp_path)
 

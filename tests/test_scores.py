@@ -9,6 +9,7 @@ from reelqa.common.records import Question
 from reelqa.train.data.training_set import TrainingSet
 from reelqa.train.heads.base import Candidate, Prediction
 from reelqa.train.scoring import bootstrap
+from reelqa.train.scoring.baselines import guesses
 from reelqa.train.scoring.bootstrap import interval, paired_interval
 from reelqa.train.scoring.calibration import Calibration, calibration_error
 from reelqa.train.scoring.figures import describe
@@ -37,7 +38,7 @@ def test_scores_by_hand():
     training = TrainingSet(
         train_videos=[], val_videos=[], content_digest="", commonest_answer="cat", commonest_by_type={"who": "man"}
     )
-    metrics = score(questions, predictions, training.guesses(questions), ["cat", "dog", "man"])
+    metrics = score(questions, predictions, guesses([training] * 4, questions), ["cat", "dog", "man"])
     assert [metrics[name] for name in ("accuracy", "top5", "coverage", "missing_features")] == [25, 50, 75, 1]
     assert metrics["estimates"] == {"classifier": 50, "one_step": 0, "all_steps": 25}
     assert metrics["by_type"] == {"what": {"accuracy": 50, "questions": 2}, "who": {"accuracy": 0, "questions": 2}}

@@ -1,11 +1,14 @@
 """Questions about a span: its frames, subtitles and boxes are those of a clip that was cut there."""
 
 import shutil
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from test_question_files import seeded, table
 from text_videos import reelqa
 from tiny_backbones import make_i3d, make_timm
@@ -57,6 +60,16 @@ def test_each_span_gets_its_own_frames_however_they_overlap(forms, stretches, fo
     chunks = (message for message in messages if isinstance(message, Chunk))
     shown = {c.clip: [number_on(c.pixels[item]) for item in c.items[c.item_of_row]] for c in chunks}
     assert shown == {n: [first, min(first + count, 60) - 1] for n, (first, count) in enumerate(stretches)}
+
+
+def test_a_second_pass_over_an_apng_starts_from_an_empty_canvas(tmp_path):
+    frames = np.zeros((3, 16, 48, 4), np.uint8)
+    for number, frame in enumerate(frames):
+        frame[:, 16 * number : 16 * number + 16] = 200, 0, 0, 255
+    first, *rest = map(Image.fromarray, frames)
+    first.save(tmp_path / "a.apng", save_all=True, append_images=rest, blend=1, duration=100)
+    video = VideoFile(tmp_path / "a.apng", DecodeOptions())
+    np.testing.assert_array_equal(*([picture.scaled(48, 16) for _, picture in video.pictures([0, 2])] for _ in "12"))
 
 
 def test_a_span_between_two_frames_shows_the_one_on_screen(forms):
@@ -152,7 +165,7 @@ def test_from_extraction_to_asking(tmp_path, clip_model, roberta, monkeypatch):
     data = tmp_path / "data/long"
     for number, split in enumerate(("train", "val", "test")):
         write_video(data / f"{split}.mp4", numbered(40, first=50 * number), rate=RATE)
-        ask_about(data, [(split, 0, 1), (split, 1, 2.5), (split, "0:03", 99)], f"{split}.csv")
+        ask_about(data, [(split, 0, 1), (split, 1, 2.5), (split, "0:03", 9)], f"{split}.csv")
     ask_about(data, [("test", 0, 1), ("test", 1, 2.5), ("test", 4, 5)], "test.csv")
     summary = extract("long", clip_model=clip_model, precision="fp32")
     assert summary.done == 8 and summary.failed == {"test#t=4,5": "the span starts at 4 s, and the video ends at 4 s"}
@@ -169,15 +182,21 @@ def test_from_extraction_to_asking(tmp_path, clip_model, roberta, monkeypatch):
     assert [number_on(frame) for frame in answerer.frames(copy, start=1, end=2.5)[[0, -1]]] == [60, 74]
     assert question in reelqa("ask", run.folder, copy, question, "--start", "0:01", "--end", 2, "--plot", "steps.png")
     assert "the video ends at 4 s" in reelqa("ask", run.folder, copy, question, "--start", "1:00", status=1)
+    assert "Are its times in seconds?" in reelqa("ask", run.folder, copy, question, "--end", 1500, status=1)
     (data / "val.mp4").unlink()
     with pytest.raises(ReelError, match="val#t=2 of long is not extracted. Its file is needed"):
         answerer.ask("val", question, start=2)
 
 
 def test_three_real_clips_joined_give_their_own_features(tmp_path, real_data):
-    clips = sorted((real_data / "msrvtt-560/video").glob("*.mp4"))[:3]
+    def aspect(clip):
+        with av.open(clip) as container:
+            return Fraction(*(getattr(container.streams.video[0].sample_aspect_ratio, part) for part in ("num", "den")))
+
+    found = sorted((real_data / "msrvtt-560/video").glob("*.mp4"))[:20]
+    clips = [clip for clip in found if aspect(clip) == aspect(found[0])][:3]  # a video has one shape of pixel
     parts = list(map(decode_all, clips))
-    write_video(tmp_path / "long/all.mp4", sum(parts, []), rate=3)
+    write_video(tmp_path / "long/all.mp4", sum(parts, []), rate=3, sample_aspect_ratio=aspect(clips[0]))
     starts = np.cumsum([0, *map(len, parts)]) / 3
     ask_about(tmp_path / "long", [("all", f"{starts[n]:.3f}", f"{starts[n + 1]:.3f}") for n in range(3)])
     (tmp_path / "short").mkdir()

@@ -409,7 +409,7 @@ def test_predict_sees_the_videos_beside_a_folder_of_annotations(run, name):
 
 
 def is_cached(video):
-    return content_key(str(video)) in FeatureCache().feature_sets()[0]
+    return content_key(str(video)) in FeatureCache(FeatureCache().path / "loose").feature_sets()[0]
 
 
 @pytest.mark.parametrize("place", ["v1.mp4", "clips/v1.mp4"])

@@ -19,7 +19,7 @@ from .runs.record import Run
 from .runs.resuming import FREE
 from .runs.seeds import settings_without
 from .scoring.bootstrap import Interval
-from .scoring.figures import SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
+from .scoring.figures import MSE, SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
 from .scoring.task import EvalTask
 from .training import train
 
@@ -142,17 +142,18 @@ def _require_same_questions(first: Run, other: Run) -> None:
 
 
 def _section(title: str, results: dict[str, dict[str, Any]]) -> str:
-    text_metrics = [key for key in TEXT_METRICS if all(key in metrics for metrics in results.values())]
+    names = {"mse": MSE, **TEXT_METRICS}
+    further = [key for key in names if all(key in metrics for metrics in results.values())]
     any_seen = any(metrics["seen_videos"] for metrics in results.values())
     rows = [
         [
             name,
             Interval(metrics["accuracy"], *metrics["interval"]).text(),
             *(seen_cells(metrics) if any_seen else ()),
-            *(f"{metrics[key]:.1f}" for key in text_metrics),
+            *(f"{metrics[key]:.{2 if key == 'mse' else 1}f}" for key in further),
         ]
         for name, metrics in results.items()
     ]
     split = next(iter(results.values()))["split"]
-    header = [title, f"accuracy on {split}", *(SEEN_COLUMNS if any_seen else ()), *map(TEXT_METRICS.get, text_metrics)]
+    header = [title, f"accuracy on {split}", *(SEEN_COLUMNS if any_seen else ()), *map(names.get, further)]
     return "\n\n".join([table(header, rows), *remarks(results)])

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from reelqa.common.datasets.workbooks import Cell
+from reelqa.common.datasets.workbooks import EXCEL_DIGITS, Cell
 from reelqa.common.errors import ReelError
 
 Rows = Sequence[dict[str, Any]]
 
 PLAIN_NUMBER = re.compile(r"[+-]\d+(?:[.,]\d+)?")
+LATER_FORMULA = re.compile(r"[;\t] *(?=[=@]|[+-][^\d\s])")
+NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 CELL_CHARS, SHEET_ROWS = 32_767, 2**20  # Excel's limits
 
 
@@ -43,11 +45,16 @@ def _is_like_a_formula(value: Any) -> bool:
     return value.lstrip().startswith(("=", "+", "-", "@"))
 
 
+def _inert(value: Any) -> Any:
+    """After an apostrophe, text stays text. Where the separator is a semicolon, a cell also begins after each."""
+    if not isinstance(value, str):
+        return value
+    return "'" * _is_like_a_formula(value) + LATER_FORMULA.sub(r"\g<0>'", value)
+
+
 def _csv(rows: Rows) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [f"'{cell}" if _is_like_a_formula(cell) else cell for cell in row] for row in _grid(rows)
-    )
+    csv.writer(text).writerows(map(_inert, row) for row in _grid(rows))
     return text.getvalue().encode("utf-8-sig", "replace")  # without the mark, Excel takes UTF-8 for its own code page
 
 
@@ -55,8 +62,11 @@ def _workbook(rows: Rows) -> bytes:
     from openpyxl import Workbook
     from openpyxl.cell.cell import WriteOnlyCell
 
-    if len(rows) >= SHEET_ROWS:
+    grid = _grid(rows)
+    if len(grid) > SHEET_ROWS:
         raise ReelError(f"a sheet holds {SHEET_ROWS - 1:,} answers, and there are {len(rows):,}: write them to .csv")
+    for text in (value for row in grid for value in row if isinstance(value, str) and len(value) > CELL_CHARS):
+        raise ReelError(f"{text[:40]!r}... has more characters than a cell holds, {CELL_CHARS:,}: write to .csv")
     book = Workbook(write_only=True)
     sheet = book.create_sheet("answers")
     sheet.freeze_panes = "A2"
@@ -65,23 +75,17 @@ def _workbook(rows: Rows) -> bytes:
         made = WriteOnlyCell(sheet)
         if isinstance(value, Cell) and not isinstance(value.value, str):  # a number or time, as its workbook had it
             made.value, made.number_format = value.value, value.number_format
-        elif isinstance(value, str):
-            made.value = _for_xml(value)
+        elif isinstance(value, str) or (isinstance(value, int) and abs(value) >= 10**EXCEL_DIGITS):
+            made.value = NOT_IN_XML.sub("\ufffd", str(value))
             made.data_type, made.quotePrefix = "s", _is_like_a_formula(value)  # openpyxl takes "=..." for a formula
         else:
             made.value = value
         return made
 
-    for row in _grid(rows):
+    for row in grid:
         sheet.append([None if value in ("", None) else cell(value) for value in row])
     book.save(file := io.BytesIO())
     return file.getvalue()
-
-
-def _for_xml(text: str) -> str:
-    if len(text) > CELL_CHARS:
-        raise ReelError(f"{text[:40]!r}... has more characters than a cell holds, {CELL_CHARS:,}: write to .csv")
-    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 
 Writer = Callable[[Rows], bytes]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from .answers import run_corpus
 from .evaluation import current_scores
 from .runs.record import Run
 from .runs.seeds import seed_groups
+from .scoring.counts import LARGEST_ERROR, squared_error
 from .scoring.figures import remarks
 from .scoring.report import FrameLoader
 from .scoring.scores import UNKNOWN_OVERLAP
@@ -42,6 +43,8 @@ def compare(
     if decoding and not any(run.head_class.decodings for run in opened):
         raise ReelError("--decoding is for runs that write their answers, and none of these does")
     request = Request(opened, split, FeatureCache(cache), dataset, decoding, skip_missing)
+    if split is None and any(map(request.is_cross_validated, opened)):  # the others then answer every question too
+        request = replace(request, split=FOLDS)
     sources = {run.folder: request.task_or_stored(run) for run in opened}
     request.require_same_questions(sources)
     results, unchecked = {}, []
@@ -72,12 +75,14 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
 def _result(run: Run, metrics: dict[str, Any]) -> Result:
     results = read_results(run.folder / metrics["folder"])
     asked = sorted(results)
+    rows = [results[question] for question in asked]
+    errors = [squared_error(row["prediction"], row["answer"]) / LARGEST_ERROR for row in rows if "mse" in metrics]
     return Result(
-        name=f"{run.folder} ({metrics['decoding']})" if "decoding" in metrics else str(run.folder),
+        name=f"{run.folder} ({metrics['decoding']})" if "bleu1" in metrics else str(run.folder),
         seed=run.settings["seed"],
         metrics=metrics,
         asked=asked,
-        correct=np.array([results[question]["correct"] for question in asked], float),
+        scores=np.array(errors or [row["correct"] for row in rows], float),
     )
 
 
@@ -94,6 +99,12 @@ class Request:
 
     def task(self, run: Run, dataset: str | None) -> EvalTask:
         return EvalTask.of(run, run_corpus(run, self.cache, dataset), self.split, self._decoding(run))
+
+    def is_cross_validated(self, run: Run) -> bool:
+        if not run.folds:
+            return False
+        source = self.task_or_stored(run)
+        return (source.split if isinstance(source, EvalTask) else source.metrics["split"]) == FOLDS
 
     def task_or_stored(self, run: Run) -> EvalTask | Result:
         """Runs that were copied from another machine can be compared without their cache, and a colleague's too."""

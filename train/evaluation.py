@@ -13,16 +13,16 @@ from reelqa.common.records import Question
 
 from .answer_files import json_lines
 from .answers import answer_all, lacking_inputs, run_corpus
-from .data.training_data import TrainingData
 from .data.training_set import TrainingSet
 from .heads import Head, Prediction
 from .parallel import joined, on_first
 from .runs.record import Run
+from .scoring.baselines import baseline_sources, guesses
 from .scoring.counts import count_summaries
 from .scoring.report import FrameLoader, render_report
 from .scoring.rows import answer_row, prediction_row, question_row
 from .scoring.scores import overlap, score, text_summaries
-from .scoring.task import FOLDS, METRICS, PREDICTIONS, EvalTask
+from .scoring.task import METRICS, PREDICTIONS, EvalTask
 
 
 def evaluate(
@@ -77,10 +77,9 @@ def score_task(
     where = pick_device(device, current_rank().local)
     with joined(where):
         head = run.load(str(where))
-        if task.split == FOLDS:
-            predictions = task.held_out()
-        else:
-            predictions = answer_all(run, head, questions, corpus.videos, corpus.has_features, task.decoding)
+        predictions = task.held_out or answer_all(
+            run, head, questions, corpus.videos, corpus.has_features, task.decoding
+        )
 
         def write() -> dict[str, Any]:
             rows = list(map(_row, questions, predictions))
@@ -116,13 +115,13 @@ def _metrics(
         device=device,
     )
     training = TrainingSet.load(task.run.folder)
-    baseline = _baseline(task, training)
+    sources = baseline_sources(task, training)
     if all(question.form == "count" for question in questions):
-        summaries, about = count_summaries(questions, said, baseline.mean_count if baseline else None)
+        summaries, about = count_summaries(questions, said, [source.mean_count for source in sources])
     # Each fold had a vocabulary of its own, and kept only its likeliest answer.
-    vocabulary = head.vocabulary if are_open and task.split != FOLDS else None
-    metrics = score(questions, predictions, baseline.guesses(questions) if baseline else {}, vocabulary, summaries)
-    if training and task.split == FOLDS:
+    vocabulary = head.vocabulary if are_open and not task.held_out else None
+    metrics = score(questions, predictions, guesses(sources, questions), vocabulary, summaries)
+    if training and task.held_out:
         training = replace(training, train_videos=[])
     correct = [question.accepts(p.answer if p else None) for question, p in zip(questions, predictions, strict=True)]
     metrics |= about | overlap(questions, correct, corpus, training)
@@ -130,17 +129,6 @@ def _metrics(
         metrics["lacking_inputs"] = lacking
     if task.decoding:
         metrics["decoding"] = task.decoding
-    if task.split == FOLDS:
+    if task.held_out:
         metrics["folds"] = task.run.folds
     return metrics
-
-
-def _baseline(task: EvalTask, training: TrainingSet | None) -> TrainingSet | None:
-    """The training answers to guess from: the run's own.
-
-    One that has no record of them, or was trained on other sets too, may find them in the data set.
-    """
-    run = task.run
-    if (training is None or run.further_datasets) and task.corpus.questions_digest() in run.datasets.values():
-        return TrainingSet.of((TrainingData.whole if run.folds else TrainingData.by_splits)([task.corpus]))
-    return training

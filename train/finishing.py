@@ -25,7 +25,7 @@ def finish(run: Run, head: Head, history: list[dict[str, Any]], validator: Valid
         note(f"No epoch did clearly better on val than the weights that {run.folder} began with, so it keeps those.")
     fitted = fit_calibrations(validator.questions, validator.guesses[best])
     calibrations = {form: list(calibration) for form, calibration in fitted.items()}
-    if isinstance(validator, CrossValidation):
+    if run.folds and isinstance(validator, CrossValidation):
         validator.save()
     unchanged = frozen_weights(head)
     finished = run.save(

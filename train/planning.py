@@ -59,7 +59,8 @@ def plan_run(request: Request, cache: FeatureCache) -> Plan:
         raise ReelError(f"the head {head} has no recipe {recipe!r}: it has {', '.join(head_class.recipes)}")
     usual = inherited_config(origin, request.head, request.recipe, given) if origin else head_class.recipes[recipe]
     usual.updated(asdict(usual))  # a plug-in's setting that could not be read back would lose the run
-    config = usual.updated(given)
+    asked = usual.updated(given)
+    config = replace(asked, **{name: getattr(usual, name) for name in usual.derived})
 
     manifests = [cache.manifest(name) for name in request.datasets] or [cache.manifest()]
     if len({manifest.ref for manifest in manifests}) < len(manifests):
@@ -85,7 +86,7 @@ def plan_run(request: Request, cache: FeatureCache) -> Plan:
     if origin:
         config = replace(config, rows=usual.rows)  # those that its weights are for
     for name in config.derived:  # it may be repeated, as by one who trains again with a run's settings
-        if name in given and given[name] not in (getattr(usual, name), getattr(config, name)):
+        if getattr(asked, name) not in (getattr(usual, name), getattr(config, name)):
             raise ReelError(
                 f"{name} follows from the questions and features, and is {getattr(config, name)} here: leave it out."
                 + " For fewer rows, give --set frames=N." * (name == "rows")

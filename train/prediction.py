@@ -1,5 +1,6 @@
 """`predict`: a run's answers to a file of questions, or to one of a data set's splits."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,8 @@ from .heads import Head
 from .runs.record import Run
 from .scoring.rows import prediction_row, question_row
 
-IDENTIFYING = ("id", "video", "question")
+IDENTIFYING = {"id", "video", "question"}
+UNNAMED = re.compile(r"\(\d+\)")  # a column without a heading goes by its number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,7 @@ def predict(
             word for flag, value in (("--out", out), ("--decoding", decoding)) if value for word in (flag, value)
         ]
         videos = AskedVideos(corpus, Path(questions), run.folder, options)
-        written, rows = read_to_answer(Path(questions), videos.find)
+        written, rows = read_to_answer(Path(questions), videos.find, "options" in run.forms)
         is_count = any(question.is_count for question in corpus.dataset.questions)
         asked = [run.as_asked(corpus.with_shots(question)._replace(is_count=is_count)) for question in written]
         if any(clip not in corpus.dataset.all_clips for question in asked for clip in question.clip_ids):
@@ -90,10 +92,12 @@ def answer_and_write(
     for question, answer in zip(asked.questions, answers, strict=True):
         if not question.options:
             answer["prediction"] = spellings.get(answer["prediction"], answer["prediction"])
-    rows = _rows(asked, answers, for_a_sheet=False, for_a_format=bool(format))
+    if asked.rows is None or format:
+        rows = sheet = [question_row(q) | answer for q, answer in zip(asked.questions, answers, strict=True)]
+    else:
+        rows, sheet = _with_own_columns(asked.questions, asked.rows, answers)
     if out:
-        is_sheet = out.suffix.lower() in SHEETS
-        write_bytes(out, writer_for(out, format)(_rows(asked, answers, for_a_sheet=True) if is_sheet else rows))
+        write_bytes(out, writer_for(out, format)(sheet if out.suffix.lower() in SHEETS else rows))
     return rows
 
 
@@ -107,30 +111,34 @@ def _require_submittable(asked: Asked, format: str) -> None:
             )
 
 
-def _rows(
-    asked: Asked, answers: Sequence[dict[str, Any]], for_a_sheet: bool, for_a_format: bool = False
-) -> list[dict[str, Any]]:
-    """The user's own columns as they were written, and then ours.
+def _with_own_columns(
+    questions: Sequence[Question], written: Sequence[Mapping[str, Any]], answers: Sequence[dict[str, Any]]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The user's own columns as they were written, and then ours: rows for a program, and rows for a sheet.
 
-    Programs find a question under the names in IDENTIFYING. A sheet has no need of a second column for the same.
+    A program finds a question under the names in IDENTIFYING. A sheet has no need of a second column for the same.
     """
-    if asked.rows is None or for_a_format:
-        return [question_row(question) | answer for question, answer in zip(asked.questions, answers, strict=True)]
-    own = dict.fromkeys(heading for row in asked.rows for heading in row["cells"])
-    ours = {name for answer in answers for name in answer}
-    names = {}
-    for heading in own:  # an earlier prediction is kept beside the new one
-        name = heading
-        while name in ours or (name != heading and name in own):
-            name += " (earlier)"
-        if not heading.startswith("(") or any(row["cells"].get(heading) for row in asked.rows):
-            names[heading] = name  # which leaves out empty columns that have no heading
-        ours.add(name)
-    has_sheets = "sheet" not in own and len({row.get("sheet") for row in asked.rows}) > 1
-    rows = []
-    for question, row, answer in zip(asked.questions, asked.rows, answers, strict=True):
+    names = _kept_headings(written, taken={name for answer in answers for name in answer})
+    has_sheets = "sheet" not in names and len({row.get("sheet") for row in written}) > 1
+    for_a_program, for_a_sheet = [], []
+    for question, row, answer in zip(questions, written, answers, strict=True):
         cells = {names[heading]: cell for heading, cell in row["cells"].items() if heading in names}
-        known = question_row(question)
-        added = {name: known[name] for name in IDENTIFYING if name not in cells and not (for_a_sheet and name in row)}
-        rows.append(cells | ({"sheet": row.get("sheet")} if has_sheets else {}) | added | answer)
-    return rows
+        if has_sheets:
+            cells["sheet"] = row.get("sheet")
+        known = {name: value for name, value in question_row(question).items() if name in IDENTIFYING - cells.keys()}
+        for_a_program.append(cells | known | answer)
+        for_a_sheet.append(cells | {name: value for name, value in known.items() if name not in row} | answer)
+    return for_a_program, for_a_sheet
+
+
+def _kept_headings(written: Sequence[Mapping[str, Any]], taken: set[str]) -> dict[str, str]:
+    """Each column's name in the output. An earlier prediction is kept beside the new one."""
+    own, names = dict.fromkeys(heading for row in written for heading in row["cells"]), {}
+    for heading in own:
+        if UNNAMED.fullmatch(heading) and all(row["cells"].get(heading) in (None, "") for row in written):
+            continue
+        name = heading
+        while name in taken or (name != heading and name in own):
+            name += " (earlier)"
+        names[heading] = name
+    return names

@@ -20,12 +20,14 @@ from reelqa.common.ranks import current_rank
 from reelqa.common.signals import StopRequest, stopping_like_ctrl_c
 
 from .data.corpus import Corpus
+from .data.folds import folds_in_place_of_val
 from .data.training_data import TrainingData
 from .data.training_set import TrainingSet
 from .engine.loop import TrainingLoop, best_epoch
 from .engine.weights import WEIGHTS, load_tensors
 from .finishing import Validator, finish
 from .heads import HEADS
+from .heads.answering import announce
 from .heads.base import Examples, Head, TrainingStart
 from .parallel import joined, on_first
 from .planning import Plan, Request, dataset_names, plan_run, refuse_unused, training_data
@@ -100,16 +102,14 @@ def train(
         on_first(lambda: _begin(run, model, plan.data, request.origin))
         try:
             examples = model.examples(plan.data.train, model.config.visible(plan.data.videos))
+            announce(model, [question for questions in plan.data.val for question in questions])
         except Exception:
             if not earlier:  # there is nothing to resume, so the folder is free for the mended command
                 (run.folder / RUN_RECORD).unlink(missing_ok=True)
             raise
         with StopRequest() as stop:
-            if run.folds:
-                new_head = partial(_new_head, plan._replace(config=model.config), request, where)
-                validate: Validator = CrossValidation(run, plan.data, new_head, stop)
-            else:
-                validate = Validation(model, plan.data, stop)
+            new_head = partial(_new_head, plan._replace(config=model.config), request, where)
+            validate = _validator(run, model, plan.data, new_head, stop)
             run = _complete(run, model, examples, validate, store.path, log, stop)
         on_first(lambda: _suggest_folds(run, plan.data))
         return run
@@ -139,6 +139,7 @@ def _new_head(
 
 def _new_run(folder: Path, plan: Plan, request: Request, config: Any, earlier: Run | None) -> Run:
     first, *others = (part.corpus for part in plan.data.parts)
+    forms = {question.form for question in plan.data.train}.union(request.origin.forms if request.origin else ())
     return Run(
         folder=folder,
         head=plan.head,
@@ -151,7 +152,7 @@ def _new_run(folder: Path, plan: Plan, request: Request, config: Any, earlier: R
         skip_missing=request.skip_missing,
         head_source=_head_source(plan.head, earlier),
         further_datasets={corpus.manifest.ref: corpus.questions_digest() for corpus in others},
-        forms=sorted({question.form for question in plan.data.train}),
+        forms=sorted(forms),
         folds=request.folds,
         began_from=as_origin(request.origin) if request.origin else None,
     )
@@ -211,7 +212,21 @@ def _begin(run: Run, model: Head, data: TrainingData, origin: Run | None) -> Non
     if frames := run.settings["frames"]:
         sets += f", thinned to {frames} a video"
     sources = ", ".join(f"{len(train):,} questions from {corpus.dataset.root}" for corpus, train, _ in data.parts)
+    if run.further_datasets:
+        sources += f" ({', '.join(run.datasets)})"
     note(f"Training {run.folder}{f' from {origin.folder}' if origin else ''} on {model.device}: {sources}; {sets}")
+
+
+def _validator(
+    run: Run, model: Head, data: TrainingData, new_head: Callable[[TrainingData], Head], stop: StopRequest
+) -> Validator:
+    """A val of a video or two cannot tell whether a few more videos have improved a trained model, or harmed it."""
+    if run.folds:
+        return CrossValidation(run, data, run.folds, new_head, stop)
+    if run.began_from and (folds := folds_in_place_of_val(data)):
+        on_first(lambda: note(f"Val is too small to choose the epoch by, so {folds} folds of train and val do that."))
+        return CrossValidation(run, data.with_val_in_train(), folds, new_head, stop)
+    return Validation(model, data, stop)
 
 
 def _complete(

@@ -1,9 +1,9 @@
 """The text of `reelqa data check`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from reelqa.common.errors import first_few
-from reelqa.common.records import SPLITS, Dataset, answer_key
+from reelqa.common.records import SPLITS, Dataset, Question, answer_key
 from reelqa.common.table import table
 
 from .splits import overlaps, too_small_to_score
@@ -20,7 +20,7 @@ def check_dataset(dataset: Dataset) -> str:
         f"Videos missing: {len(missing):,}" + (f" ({first_few(missing, 5)})" if missing else ""),
     ]
     if dataset.questions:
-        lines += ["", _splits(dataset, set(missing)), "", *_forms(dataset)]
+        lines += ["", _splits(dataset, set(missing)), "", *forms_read(dataset.questions)]
         if not overlaps(dataset.questions, {video: seen.key for video, seen in dataset.contents.items()}):
             lines.append("No video is in more than one split, and no copy of one.")
     else:
@@ -29,15 +29,15 @@ def check_dataset(dataset: Dataset) -> str:
     return "\n".join(lines + [f"Note: {note}" for note in notes])
 
 
-def _forms(dataset: Dataset) -> Iterator[str]:
+def forms_read(questions: Sequence[Question]) -> Iterator[str]:
     """How options, further answers and spans were read, each with an example to check it by."""
-    if asked := [question for question in dataset.questions if question.options]:
+    if asked := [question for question in questions if question.options]:
         first = asked[0]
         right = f"; right is {' or '.join(map(repr, first.answers))}" if first.answers else ""
         yield f"Questions with options: {len(asked):,}. The first has {', '.join(map(repr, first.options))}{right}."
-    if asked := [question for question in dataset.questions if question.other_answers]:
+    if asked := [question for question in questions if question.other_answers]:
         yield f"Questions with several answers: {len(asked):,}. The first has {', '.join(map(repr, asked[0].answers))}."
-    if spans := [(question.video, question.span) for question in dataset.questions if question.span]:
+    if spans := [(question.video, question.span) for question in questions if question.span]:
         video, (start, end) = spans[0]
         times = f"{start:g} s to {'its end' if end is None else f'{end:g} s'}"
         yield f"Questions about a span: {len(spans):,}, of {len(set(spans)):,} spans. The first is {video}, {times}."

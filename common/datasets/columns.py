@@ -43,6 +43,7 @@ class Columns(NamedTuple):
     required: tuple[str, ...]
     numbers: tuple[str, ...] = ()  # measurements, for which a workbook's value counts and not how it is shown
     ids: tuple[str, ...] = ()  # names, which a workbook's thousands separators are no part of
+    stand_ins: Mapping[str, tuple[str, ...]] = {}  # for a required name, the beginnings of those that will do too
     times: tuple[str, ...] = ()  # which a workbook may hold as times of day
     lists: tuple[str, ...] = ()  # the beginnings of the names that may hold a JSON list
     # From a header's plain words to our name, or a refusal, for each word whose meaning depends on the others.
@@ -64,12 +65,10 @@ class Columns(NamedTuple):
         return not self.absent_from(self.header(header))
 
     def absent_from(self, header: Header) -> list[str]:
-        """The required columns that it lacks. A series, such as "answers 1" and so on, stands for "answer"."""
-        return [
-            name
-            for name in self.required
-            if not any(f"{own} ".startswith((f"{name} ", f"{name}s ")) for own in header.read)
-        ]
+        def is_there(name: str) -> bool:
+            return name in header.read or any(own.startswith(self.stand_ins.get(name, ())) for own in header.read)
+
+        return [name for name in self.required if not is_there(name)]
 
     def header(self, cells: Iterable[Any]) -> Header:
         headings = [str(cell).strip() for cell in cells]

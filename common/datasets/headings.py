@@ -10,30 +10,36 @@ from string import ascii_lowercase
 
 from .columns import Refused
 
-# The names that a row gets. An option's name ends in its heading's number or letter.
-OPTION, OPTIONS, ANSWERS = "option ", "options", "answers "
+# The names that a row gets. Those that end in a space go on with a heading's number or letter.
+OPTION, OPTIONS = "option ", "options"
+FURTHER_ANSWER, FURTHER_LIST = "further answer ", "further list "
+# `answer1` and so on, and `answers`: options where the set has a column that marks the right one, else right answers.
+OFFER, OFFERS = "offer ", "offers"
+ANSWER_NAMES = ("answer", FURTHER_ANSWER, FURTHER_LIST)
 
 OPTION_WORD = "(?:answer|mc|multiple)?(?:option|opt|choice|candidate|alternative)"
 ONE_OPTION = re.compile(rf"(?:{OPTION_WORD}|a)(\d\d?)|(?:{OPTION_WORD}|answer|ans)(?!s)([a-z])")
 ALL_OPTIONS = re.compile(rf"{OPTION_WORD}s|(?:multiple)?choice|option")
 ONE_ANSWER = re.compile(r"(?:answer|ans|correctanswer|groundtruth|gt)(\d\d?)")
-FURTHER_ANSWERS = re.compile(r"(?:other|alt|alternative|alternate|second|extra|additional)answers?\d?")
-ALL_ANSWERS = re.compile(r"(?:accepted|acceptable|all|correct)answers|(?:accepted|acceptable)answer")
+MORE_ANSWERS = re.compile(
+    r"(?:other|alt|alternative|alternate|second|extra|additional|accepted|acceptable)answers?\d?|(?:all|correct)?answers"
+)
 WRONG_OPTION = re.compile(r"(?:distractor|wronganswer|incorrectanswer)(?:\d\d?|[a-h]|s)?")
 RIGHT_OPTION = re.compile(
-    r"(?:correct|right|answer|correctanswer)(?:option|choice|idx|index|id|letter|number|key)|correct|solution"
+    r"(?:correct|right|answer|correctanswer)(?:option|choice|idx|index|id|letter|number|key)"
+    r"|(?:correct|right|true)ans|(?:right|true|gold)answer|correct|right|gold|solution"
 )
 TIME = re.compile(
     r"(?:clip|segment|video|span|moment|time|timestamp|ts|t)?(?:(start|begin)|end|stop)"
     r"(?:timestamp|time|seconds?|secs?|in|at|(?:hh?)?mm?ss|s|t)*"
-    r"|(?:(from)|to)(?:time|sec)|time(?:(from)|to)"
+    r"|(?:(from)|to)(?:time|seconds?|secs?|s)|time(?:(from)|to)"
 )
 OTHER_TIME = re.compile(
     r"(?:clip|segment|video|span|moment|time|timestamp|frame|ts|t)?(?:start|begin|end|stop)"
-    r"(?:timestamp|time|second|sec|frame|offset|idx|index|in|at|hh|mm|ms|min|s|t)*"
-    r"|(?:from|to)frame|time(?:range|stamps)|(?:time)?spans?"
+    r"(?:timestamp|time|second|sec|frame|offset|idx|index|in|at|hh|mm|milli|ms|msec|minute|min|m|s|t)*"
+    r"|(?:from|to)(?:frame|ms)|time(?:range|stamps)|(?:time)?spans?"
 )
-TIME_PAIRS = (("from", "to"), ("in", "out"), ("t0", "t1"))  # too short or common to mean anything alone
+TIME_PAIRS = (("from", "to"), ("in", "out"), ("t0", "t1"), ("onset", "offset"))  # which mean nothing alone
 
 ONLY_WRONG = Refused(
     "the columns {columns} hold only wrong options. List all options, the right one too, as option 1, option 2, ..."
@@ -53,26 +59,39 @@ Meanings = dict[str, str | Refused]
 
 def meanings(words: Sequence[str], answer: str | None) -> Meanings:
     """The name, or the reason for refusal, of each such heading. `answer` is the best heading for the answer."""
-    found = _options(words) | _times(words) | dict.fromkeys(filter(WRONG_OPTION.fullmatch, words), ONLY_WRONG)
-    has_options = any(str(name).startswith("option") for name in found.values())
-    pointer = next(filter(RIGHT_OPTION.fullmatch, words), None)
-    numbered = {word: match[1] for word in words if (match := ONE_ANSWER.fullmatch(word))}
-    listed = [word for word in words if word == "answers"]
-    if answer in (*found, *listed):
+    options, offers = _options(words), _offers(words)
+    if answer in options or answer in offers:  # as `a` beside `b`
         answer = None
+    found = options | _times(words) | dict.fromkeys(filter(WRONG_OPTION.fullmatch, words), ONLY_WRONG)
+    if options:
+        return found | _right_option(words, answer) | _further_answers(words)
+    if not offers:
+        return found | _further_answers(words)
+    marks = _right_option([word for word in words if word != "answerid"], answer)  # which may number the answers
+    if "key" in words and not (marks or answer):  # too common to count beside other options: TGIF-QA's is its video's
+        marks = {"key": "answer"}
+    if answer and not marks and answer != "correctanswer":
+        return found | dict.fromkeys(offers, EITHER)
+    return found | offers | marks | _further_answers([word for word in words if word not in offers])
 
-    rivals_the_answer = listed or {"0", "1"} & set(numbered.values())
-    if rivals_the_answer and not has_options and (pointer or answer):
-        if not (pointer or answer == "correctanswer"):
-            return found | dict.fromkeys([*numbered, *listed], EITHER)
-        found |= _in_a_row(numbered) if numbered else {"answers": OPTIONS}
-        has_options, numbered, listed = True, {}, []
-    if has_options and pointer and not answer:
-        found[answer := pointer] = "answer"
 
-    several = [*sorted(numbered, key=lambda word: int(numbered[word])), *listed, *filter(ALL_ANSWERS.fullmatch, words)]
-    several += filter(FURTHER_ANSWERS.fullmatch, words)
-    return found | {word: f"{ANSWERS}{number} {word}" for number, word in enumerate(several, 1)}
+def _offers(words: Sequence[str]) -> Meanings:
+    numbers = {word: match[1] for word in words if (match := ONE_ANSWER.fullmatch(word))}
+    if any(int(number) < 2 for number in numbers.values()):  # else they follow a column named answer
+        return _in_a_row(numbers, OFFER)
+    return {"answers": OFFERS} if "answers" in words else {}
+
+
+def _right_option(words: Sequence[str], answer: str | None) -> Meanings:
+    """A heading that can only mark the right option counts for more than one like `label` or `response`."""
+    marking = next(filter(RIGHT_OPTION.fullmatch, words), None)
+    return {marking: "answer"} if marking and answer not in ("answer", "correctanswer") else {}
+
+
+def _further_answers(words: Sequence[str]) -> Meanings:
+    numbers = {word: int(match[1]) for word in words if (match := ONE_ANSWER.fullmatch(word))}
+    headings = [*sorted(numbers, key=numbers.__getitem__), *filter(MORE_ANSWERS.fullmatch, words)]
+    return {word: (FURTHER_LIST if word.endswith("s") else FURTHER_ANSWER) + word for word in headings}
 
 
 def _options(words: Sequence[str]) -> Meanings:
@@ -80,21 +99,23 @@ def _options(words: Sequence[str]) -> Meanings:
     for series in ascii_lowercase[:16], "0123456789", "123456789":  # q is the question
         if len(bare := list(takewhile(words.__contains__, series))) > 1:
             labels |= {word: word for word in bare}
+    if len(labels) == 1 and next(iter(labels)).startswith("ans"):  # such as the answer_x of a merge in pandas
+        labels = {}
     if {"b", "c"} <= set(words) and "a" not in words:
         return dict.fromkeys("bcdefgh", TWO_SETS)
     listed = list(filter(ALL_OPTIONS.fullmatch, words))
     if len(listed) + bool(labels) > 1:
         return dict.fromkeys([*labels, *listed], TWO_SETS)
-    return _in_a_row(labels) | dict.fromkeys(listed, OPTIONS)
+    return _in_a_row(labels, OPTION) | dict.fromkeys(listed, OPTIONS)
 
 
-def _in_a_row(labels: dict[str, str]) -> Meanings:
-    """Options' names in their order, if their labels count up from 0, 1 or a."""
+def _in_a_row(labels: dict[str, str], name: str) -> Meanings:
+    """The columns' names in their order, if their labels count up from 0, 1 or a."""
     plain = {word: str(int(label)) if label.isdecimal() else label for word, label in labels.items()}
     count = len(plain)
     for series in list(map(str, range(count))), list(map(str, range(1, count + 1))), list(ascii_lowercase[:count]):
         if set(series) == set(plain.values()):
-            return {word: OPTION + plain[word] for word in sorted(plain, key=lambda word: series.index(plain[word]))}
+            return {word: name + plain[word] for word in sorted(plain, key=lambda word: series.index(plain[word]))}
     return dict.fromkeys(labels, TWO_SETS)
 
 

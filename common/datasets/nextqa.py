@@ -50,7 +50,7 @@ class NextQa(Reader):
 
     def rows(self, path: str, split: str | None) -> Iterable[Row]:
         rows = list(super().rows(path, split))
-        is_numbered = len(rows) > 20 and {row.get("answer") for _, row in rows} <= set("01234")
+        is_numbered = len(rows) > 20 and {str(row.get("answer")) for _, row in rows} <= set("01234")
         if is_numbered and not self.has_options(path):
             raise ReelError(f"{self.root / path}: this is multiple-choice NExT-QA without its options")
         for number, (_, row) in enumerate(rows, 1):  # qid starts again for each video

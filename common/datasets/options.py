@@ -1,5 +1,7 @@
 """A question's options, and which of them an answer means: by its text, its letter or its number."""
 
+import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
@@ -10,12 +12,14 @@ from reelqa.common.limits import MAX_OPTIONS, MAX_QUESTION_CHARS
 from reelqa.common.records import answer_key
 
 from .files import tidy
-from .headings import OPTION, OPTIONS
-from .lists import items_of
+from .headings import OFFER, OFFERS, OPTION, OPTIONS
+from .lists import labelled_items
 
 LABELLED = re.compile(r"\(?([a-z]|\d\d?)[).:]\s+(.+)", re.I)  # B. the dog
 LABEL = re.compile(r"\(?(?:(option|choice|answer|a(?=\d))[ _]?)?(?:([a-z])|(-?\d{1,3})(?:[.,]0+)?)[).:]?", re.I)
 TEXT, LETTER, FROM_0, FROM_1 = "the option's own text", "a letter", "a number from 0", "a number from 1"
+SLIPS = 0.05  # the share of answers that may be mistyped
+NO_CHANCE = 1e-4
 
 
 class Options(NamedTuple):
@@ -23,10 +27,14 @@ class Options(NamedTuple):
     labels: tuple[str, ...]  # the letters or numbers that the file gives them, if any
 
 
+def offers_as_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {OPTIONS if name == OFFERS else name.replace(OFFER, OPTION): cell for name, cell in row.items()}
+
+
 def read_options(row: Mapping[str, Any], where: str) -> Options:
     """None at all make an open-ended question. Empty ones at the end are left out."""
     if OPTIONS in row:
-        labels, texts = [], items_of(row[OPTIONS], where, separated=True)
+        labels, texts = labelled_items(row[OPTIONS], where)
     else:
         labels = [name.removeprefix(OPTION) for name in row if name.startswith(OPTION)]
         texts = [tidy(row[OPTION + label]) for label in labels]
@@ -82,15 +90,23 @@ class Mark(NamedTuple):
         return {way: place if 0 <= place < len(texts) else None for way, place in places.items()} | {TEXT: by_text}
 
     def _by_label_and_text(self) -> int | None:
-        labelled = LABELLED.fullmatch(self.text)
-        return _place_of(labelled[2], self.options.texts) if labelled else None
+        if not (labelled := LABELLED.fullmatch(self.text)):
+            return None
+        label, text = labelled.groups()
+        places = self._replace(text=label).readings().values()
+        texts = self.options.texts
+        named = [place for place in places if place is not None and answer_key(texts[place]) == answer_key(text)]
+        if not named and _place_of(text, texts) is not None:
+            raise ReelError(f"{self.where}: in the answer {self.text[:80]!r}, label and text mean different options")
+        return next(iter(named), None)
 
     def misfit(self, way: str) -> ReelError:
         texts = self.options.texts
         how = "" if way == TEXT else f", read as {way} like the other answers,"
         listed = first_few([repr(text[:40]) for text in texts], 5)
         return ReelError(
-            f"{self.where}: the answer {self.text[:80]!r}{how} is none of its {len(texts)} options ({listed})"
+            f"{self.where}: the answer {self.text[:80]!r}{how} is none of its {len(texts)} options ({listed}). "
+            "Leave an unknown test answer empty, and give further right ones as answer2, answer3, ..."
         )
 
 
@@ -102,7 +118,8 @@ def _place_of(answer: str, options: Sequence[str]) -> int | None:
 class AnswerKey:
     """Tells how one data set's answers name their options. What one file shows holds for the later ones."""
 
-    def __init__(self, counts_from_0: bool = False) -> None:
+    def __init__(self, counts_from_0: bool = False, offers_are_options: bool = False) -> None:
+        self.offers_are_options = offers_are_options  # see `headings.OFFER`
         self._counts_from_0 = counts_from_0  # as a published set is known to
         self._numbering: list[str] = [FROM_0] if counts_from_0 else [FROM_0, FROM_1]
 
@@ -127,14 +144,32 @@ class AnswerKey:
         if not fitting:
             nearest = min(ways, key=lambda way: len(misses[way]))
             raise misses[nearest][0].misfit(nearest)
-        if has_words and TEXT in fitting:
+        if TEXT in fitting and (has_words or _chance_of_all_texts(marks, fitting) < NO_CHANCE):
             return TEXT
+        if not (self._counts_from_0 or TEXT in fitting) and _are_texts_but_for_slips(marks, misses[TEXT], has_words):
+            raise misses[TEXT][0].misfit(TEXT)
         for mark, found in zip(marks, readings, strict=True):
             if len({found[way] for way in fitting}) > 1 and not self._counts_from_0:
                 raise _ambiguous(mark, {way: mark.options.texts[found[way] or 0] for way in fitting})
         if numbering := [way for way in fitting if way in self._numbering]:
             self._numbering = numbering
         return fitting[0]
+
+
+def _chance_of_all_texts(marks: list[Mark], ways: list[str]) -> float:
+    """That answers which name their options in another of these ways would each happen to be an option's text."""
+
+    def chance(way: str, texts: Sequence[str]) -> float:
+        labels = ascii_lowercase if way == LETTER else map(str, itertools.count(int(way == FROM_1)))
+        return sum(_place_of(label, texts) is not None for label in itertools.islice(labels, len(texts))) / len(texts)
+
+    return max((math.prod(chance(way, mark.options.texts) for mark in marks) for way in ways if way != TEXT), default=1)
+
+
+def _are_texts_but_for_slips(marks: list[Mark], misses: list[Mark], has_words: bool) -> bool:
+    """Or one mistyped count would turn all the other counts into options' numbers."""
+    matches = len(marks) - len(misses)
+    return matches > 0 and (has_words or len(misses) <= max(len(marks) * SLIPS, 1) <= matches)
 
 
 def _ambiguous(mark: Mark, meant: Mapping[str, str]) -> ReelError:

@@ -12,11 +12,12 @@ from reelqa.common.limits import check_question
 from reelqa.common.progress import note
 from reelqa.common.records import Clip, Question, answer_key, normalise_answer
 
+from .check import forms_read
 from .columns import Columns, unread_notes
 from .files import tidy
-from .headings import ANSWERS, OPTIONS, Meanings, meanings
+from .headings import ANSWER_NAMES, FURTHER_ANSWER, FURTHER_LIST, OFFER, OFFERS, OPTION, OPTIONS, Meanings, meanings
 from .lists import items_of
-from .options import AnswerKey, Mark, read_options
+from .options import AnswerKey, Mark, Options, offers_as_options, read_options
 from .splits import split_named
 from .tables import Row, read_rows
 from .times import SIDES, read_spans
@@ -31,6 +32,7 @@ HEADINGS = {
     "type": "questiontype qtype type answertype category",
     "split": "split subset",
 }
+EMPTY_CELLS = ("NA", "nan", "NaN")  # as R and pandas write them. As a first answer, they are text.
 WORD = re.compile(r"\w+")
 
 
@@ -43,7 +45,13 @@ def _meanings(words: Sequence[str]) -> Meanings:
 
 
 ASKED = Columns(
-    HEADINGS, ("video", "question"), ids=("video", "id"), times=SIDES, lists=("answer", OPTIONS), meanings=_meanings
+    HEADINGS,
+    ("video", "question"),
+    ids=("video", "id"),
+    stand_ins={"answer": (*ANSWER_NAMES, OFFER, OFFERS)},
+    times=SIDES,
+    lists=(*ANSWER_NAMES, OFFERS, OPTIONS),
+    meanings=_meanings,
 )
 ANSWERED = ASKED._replace(required=("video", "question", "answer"))
 
@@ -60,7 +68,10 @@ def make_questions(
     `find_video(name, where)` gives a video's id. `types` names the values of the type column; without it they are
     taken as written. A question that has no type gets its first word.
     """
-    rows = list(rows)
+    rows, key = list(rows), key or AnswerKey()
+    if _has_offers(set().union(*(row for _, row in rows))):
+        rows = _with_offers_settled(rows, key)
+    has_options = any(name.startswith((OPTION, OPTIONS)) for name in set().union(*(row for _, row in rows)))
     questions, marks = [], []
     videos: dict[str, str] = {}
     for number, ((where, row), span) in enumerate(zip(rows, read_spans(rows), strict=True), 1):
@@ -71,32 +82,49 @@ def make_questions(
         if name not in videos:
             videos[name] = find_video(name, where)
         part = split or _own_split(row, where)
-        options, answers = read_options(row, where), written_answers(row, where)
+        options = read_options(row, where) if has_options else Options((), ())
+        answers = written_answers(row, where)
         if not answers and part != "test":
             raise ReelError(f"{where}: the answer is empty; only test questions may lack one")
         if options.texts:
             marks += [Mark(where, answer, options) for answer in answers]
         id = (row.get("id") or str(number)).removesuffix(".0")
         kind = _type_of(row, text, types)
-        questions.append((Question(id, part, videos[name], text, type=kind, options=options.texts, span=span), answers))
-    chosen = iter((key or AnswerKey()).texts(marks))
+        first = answers[0] if answers else None
+        questions.append(
+            (Question(id, part, videos[name], text, first, kind, options=options.texts, span=span), answers)
+        )
+    chosen = iter(key.texts(marks))
     return _with_unique_ids(
         [with_answers(q, [next(chosen) for _ in answers] if q.options else answers) for q, answers in questions]
     )
 
 
+def _has_offers(names: Iterable[str]) -> bool:
+    return any(name.startswith((OFFER, OFFERS)) for name in names)
+
+
+def _with_offers_settled(rows: list[Row], key: AnswerKey) -> list[Row]:
+    """Where some row marks one of them as right, they are options in all rows, and in the set's later files."""
+    is_marked = any(row.get("answer") and _has_offers(row) for _, row in rows)
+    if is_marked or any(f"{OFFER}0" in row for _, row in rows):  # nobody counts right answers from 0
+        key.offers_are_options = True
+    return [(where, offers_as_options(row)) for where, row in rows] if key.offers_are_options else rows
+
+
 def written_answers(row: Mapping[str, Any], where: str) -> list[str]:
-    answers = items_of(row.get("answer"), where, separated=False)
+    answers = items_of(row.get("answer"), where)
     for name in row:
-        if name.startswith(ANSWERS):
-            answers += items_of(row[name], where, separated=name.endswith("answers"))
-    return [answer for answer in answers if answer]
+        if name.startswith((FURTHER_ANSWER, FURTHER_LIST, OFFER, OFFERS)):
+            answers += items_of(row[name], where, separated=name.startswith((FURTHER_LIST, OFFERS)))
+    first, *others = [answer for answer in answers if answer] or [""]
+    return [first, *(answer for answer in others if answer not in EMPTY_CELLS)] if first else []
 
 
 def with_answers(question: Question, answers: Sequence[str]) -> Question:
-    """Each counts once, in its first spelling."""
-    if len(answers) < 2:
-        return question._replace(answer=answers[0]) if answers else question
+    """For one that has only the first, as it was written. Each counts once, in its first spelling."""
+    if len(answers) < 2 and not (answers and question.options):
+        return question
     distinct: dict[str, str] = {}
     for answer in answers:
         distinct.setdefault(answer_key(answer), answer)
@@ -106,14 +134,14 @@ def with_answers(question: Question, answers: Sequence[str]) -> Question:
 
 def in_lower_case(questions: Iterable[Question]) -> tuple[list[Question], dict[str, str]]:
     """With their answers as they are stored, and the usual spelling of each answer that has another."""
-    lowered, written = [], Counter[str]()
+    lowered, written = [], list[str]()
     for question in questions:
-        if question.answer is not None and not question.options:
-            written.update(question.answers)
-            answer, *others = map(normalise_answer, question.answers)
-            question = question._replace(answer=answer, other_answers=tuple(others))
+        answers = () if question.options else question.answers
+        written += answers
+        if (stored := tuple(map(normalise_answer, answers))) != answers:
+            question = question._replace(answer=stored[0], other_answers=stored[1:])
         lowered.append(question)
-    usual = {normalise_answer(answer): answer for answer, _ in reversed(written.most_common())}
+    usual = {normalise_answer(answer): answer for answer, _ in reversed(Counter(written).most_common())}
     return lowered, {stored: answer for stored, answer in usual.items() if stored != answer}
 
 
@@ -155,11 +183,19 @@ def read_questions(path: Path, videos: Mapping[str, Clip] | Callable[[str, str],
     return in_lower_case(questions)[0]
 
 
-def read_to_answer(path: Path, find: Callable[[str, str], str | None]) -> tuple[list[Question], list[dict[str, Any]]]:
+def read_to_answer(
+    path: Path, find: Callable[[str, str], str | None], expects_options: bool
+) -> tuple[list[Question], list[dict[str, Any]]]:
     """As `read_questions`, but blind to any answers. It also gives the rows, each with all of its "cells"."""
-    rows = list(read_rows(path, ASKED.without("split")._replace(keeps_cells=True)))
-    blind = ((where, {name: row[name] for name in row if not name.startswith("answer")}) for where, row in rows)
-    return _as_test(path, blind, find), [row for _, row in rows]
+    unread: list[str] = []
+    rows = list(read_rows(path, ASKED.without("split")._replace(keeps_cells=True), unread))
+    settled = _with_offers_settled(rows, AnswerKey(offers_are_options=expects_options))
+    hidden = (*ANSWER_NAMES, OFFER, OFFERS)
+    blind = ((where, {name: row[name] for name in row if not name.startswith(hidden)}) for where, row in settled)
+    questions = _as_test(path, blind, find)
+    for text in *unread_notes(path, unread), *forms_read(questions):
+        note(text)
+    return questions, [row for _, row in rows]
 
 
 def _as_test(

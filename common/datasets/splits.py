@@ -103,17 +103,21 @@ def _deal(ranked: list[tuple[float, list[str]]], wanted: tuple[str, ...], empty:
     return splits
 
 
+def are_enough(questions: Sequence[Question]) -> bool:
+    return len(questions) >= ENOUGH_QUESTIONS and len({question.video for question in questions}) >= ENOUGH_VIDEOS
+
+
 def too_small_to_score(questions: Sequence[Question]) -> str | None:
     """A sentence that suggests cross-validation, where the split that is scored would say little."""
     labelled = [question for question in questions if question.answer is not None]
     split = "test" if any(question.split == "test" for question in labelled) else "val"
-    scored = [question.video for question in labelled if question.split == split]
+    scored = [question for question in labelled if question.split == split]
     folds = min(len({question.video for question in labelled}), USUAL_FOLDS)
-    is_enough = len(scored) >= ENOUGH_QUESTIONS and len(set(scored)) >= ENOUGH_VIDEOS
-    if is_enough or folds < 2 or len(scored) == len(labelled):
+    if are_enough(scored) or folds < 2 or len(scored) == len(labelled):
         return None
+    videos = len({question.video for question in scored})
     return (
-        f"With {len(scored):,} questions about {len(set(scored)):,} videos, a score on {split} says little. "
+        f"With {len(scored):,} questions about {videos:,} videos, a score on {split} says little. "
         f"`train --folds {folds}` scores all {len(labelled):,} questions, and keeps a model that is trained on all."
     )
 

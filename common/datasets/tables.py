@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -67,7 +66,7 @@ def _under_header(
                 raise ReelError(
                     f"{place} {number}: {len(cells)} values under {width} headings; quote text that holds the separator"
                 )
-            cells = cells + [""] * (width - len(cells))
+            cells = (cells + [""] * width)[:width]
         if cells == headings or not "".join(cells).strip():  # files joined end to end repeat their header
             continue
         where = f"{place} {number}"
@@ -210,7 +209,7 @@ def _record_rows(records: list[Record], columns: Columns, unread: list[str]) -> 
             if isinstance(value := values[position], str):
                 row[name] = value.strip()
             elif isinstance(value, (list, dict)) and name.startswith(columns.lists):
-                row[name] = json.dumps(value) if value else ""
+                row[name] = value
             elif isinstance(value, (list, dict)):
                 raise ReelError(f"{where}: {keys[position]} must be one text or number; lists and objects are not read")
             else:

@@ -58,7 +58,7 @@ class TgifCount(Tgif):
     def rows(self, path: str, split: str | None) -> Iterator[Row]:
         """As in its authors' code, a label of 0 counts as 1."""
         for where, row in super().rows(path, split):
-            if label := plain_number(row.get("answer", "")):
+            if label := plain_number(str(row.get("answer", ""))):
                 if label not in map(str, (0, *COUNTS)):
                     raise ReelError(f"{where}: the answer must be a count from 0 to {COUNTS[-1]}, not {label!r}")
                 row["answer"] = str(max(int(label), COUNTS[0]))

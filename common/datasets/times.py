@@ -13,6 +13,7 @@ SECONDS = re.compile(r"(\d{1,9}(?:[.,]\d*)?|[.,]\d+) ?(?:s|secs?|seconds?)?", re
 CLOCK = re.compile(r"(?:(\d{1,4}):(?=[0-5]?\d:))?(\d{1,4}):([0-5]\d(?:[.,]\d+)?)(?:\s?([ap])m)?", re.I)
 # What a spreadsheet makes of a typed m:ss, which it takes for hours and minutes.
 WHOLE_MINUTES = re.compile(r"(\d{1,4}):([0-5]\d):00(?:\s?[ap]m)?", re.I)
+FRACTION = re.compile(r"[.,]\d")
 FRACTION_OF_A_DAY = re.compile(r"0[.,]\d{5,}")
 SIDES = ("start", "end")
 
@@ -66,7 +67,9 @@ def _is_past_a_day(text: str) -> bool:
 
 def _refuse_if_retyped(cells: list[tuple[str, str]]) -> None:
     """Where a spreadsheet may have changed the meaning of every time."""
-    clocks = [(where, text) for where, text in cells if ":" in text and not _is_past_a_day(text)]
+    # A spreadsheet takes a time with a fraction as it is meant, so that one tells nothing of the others.
+    clocks = [(where, text) for where, text in cells if ":" in text and not FRACTION.search(text)]
+    clocks = [(where, text) for where, text in clocks if not _is_past_a_day(text)]
     if all(WHOLE_MINUTES.fullmatch(text) for _, text in clocks):
         for where, text in clocks:
             if as_hours := round(seconds(text, where)):

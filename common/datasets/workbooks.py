@@ -116,9 +116,9 @@ def time_text(cell: Any, place: str) -> str:
                 f"{place} {cell.coordinate}: it holds {hours} hours that its format, {code}, hides. Type seconds"
             )
         return f"{int(total // 60)}:{seconds:06.3f}"
-    if seconds or "s.0" in code:
+    if seconds % 1 or "s.0" in code:
         return f"{hours}:{minutes:02}:{seconds:06.3f}"
-    return f"{hours}:{minutes:02}:00" if "s" in code else f"{hours}:{minutes:02}"
+    return f"{hours}:{minutes:02}:{seconds:02.0f}" if seconds or "s" in code else f"{hours}:{minutes:02}"
 
 
 def _seconds_in(value: Any) -> float | None:

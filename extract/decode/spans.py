@@ -10,9 +10,11 @@ from reelqa.common.records import TIME_SLACK, Span
 
 from .samplers import Timeline, shown_at
 
+OVERRUN_SECONDS = 10  # beyond twice a video's length: such an end is in frames, milliseconds or hours
+
 
 class Excerpt:
-    """The frames on screen during a span. One that runs past the video's end stops there."""
+    """The frames on screen during a span. One that runs somewhat past the video's end stops there."""
 
     def __init__(self, video: Timeline, span: Span | None) -> None:
         self.first, self.times, self.duration = 0, video.times, video.duration
@@ -20,6 +22,11 @@ class Excerpt:
             return
         if span.start >= video.duration - TIME_SLACK:
             raise ReelError(f"the span starts at {span.start:g} s, and the video ends at {video.duration:.6g} s")
+        if span.end and span.end > 2 * video.duration + OVERRUN_SECONDS:
+            raise ReelError(
+                f"the span ends at {span.end:g} s, and the video at {video.duration:.6g} s. "
+                "Are its times in seconds? For the video's end, leave the end empty"
+            )
         end = video.duration if span.end is None else min(span.end, video.duration)
         self.first = int(shown_at(video.times, [span.start])[0])  # its index in the video
         self.times = video.times[self.first : max(np.searchsorted(video.times, end - TIME_SLACK), self.first + 1)]

@@ -50,7 +50,9 @@ class VideoFile:
     def __init__(self, path: Path, options: DecodeOptions) -> None:
         self._path, self._tick, self._threads, self._nvdec = path, options.tick, options.threads, options.nvdec
         self._opened = ExitStack()
-        self._counted = False
+        self._held: list[av.Packet] | None = None
+        self._can_skip = False
+        self._counted = self._has_decoded = False
         try:
             self._scan()
             if self._alpha_decoder:
@@ -64,6 +66,9 @@ class VideoFile:
 
     def pictures(self, wanted: Sequence[int]) -> Iterator[tuple[int, Picture]]:
         """Yield the frames with the ascending indices `wanted`. May raise `Recounted`, a few times at most."""
+        if self._has_decoded and not self._can_skip:
+            self._held = None  # so that it is opened anew: flushing leaves an APNG's last frame on the canvas
+        self._has_decoded = True
         self._rewind()
         codec = self._decoder()
         codec.flush_buffers()

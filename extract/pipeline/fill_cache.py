@@ -38,11 +38,12 @@ class Request:
 
     cache: FeatureCache
     kinds: Sequence[Kind]
-    precision: str
     device: str
-    workers: int | None
-    limit: int | None
     time_limit: float
+    precision: str = "auto"
+    workers: int | None = None
+    limit: int | None = None
+    read_only: FeatureCache | None = None  # another cache, whose rows need not be made again
 
 
 @dataclass(eq=False, kw_only=True)
@@ -102,6 +103,8 @@ class CacheFiller:
         self.summary = Summary()
         self._request, self._manifest = request, manifest
         self._sets = {kind.spec.kind: request.cache.feature_set(kind.spec) for kind in request.kinds}
+        other = request.read_only
+        self._elsewhere = {kind: other.feature_set(own.spec) for kind, own in self._sets.items()} if other else {}
         for features in self._sets.values():
             manifest.note_if_dropped(features)
             features.mend()
@@ -116,7 +119,7 @@ class CacheFiller:
 
     def _lacking(self, clip: Clip, content: str) -> dict[str, str]:
         oldest = DECODING if content in self._misread else 1
-        keys = self._keys(clip, content)
+        keys = {k: key for k, key in self._keys(clip, content).items() if key not in self._elsewhere.get(k, ())}
         return {kind: key for kind, key in keys.items() if self._sets[kind].decoding_of(key) < oldest}
 
     def _needs_check(self, clip: Clip, content: str) -> bool:

@@ -19,6 +19,17 @@ from .ranks import this_machine
 MAX_THREADS = 8
 
 
+def as_runnable(kind: Kind, device: str) -> Kind:
+    """For answering, standard features stand in for fp8 ones where the device has no fp8."""
+    if kind.settings["precision"] != "fp8":
+        return kind
+    from .model_runner import has_fp8, pick_devices
+
+    if has_fp8(pick_devices(device)[0]):
+        return kind
+    return kind_of(replace(kind.spec, settings=kind.settings | {"precision": "standard"}))
+
+
 class Extractor:
     """Loads its models on first use and keeps them, and its decoder process, until `close`. Safe in threads."""
 
@@ -60,12 +71,9 @@ class Extractor:
         return outcome
 
     def _load(self, kind: Kind) -> Any:
-        from .model_runner import has_fp8, load_runners, pick_devices
+        from .model_runner import load_runners, pick_devices
 
-        device = pick_devices(self._device)[0]
-        if kind.settings["precision"] == "fp8" and not has_fp8(device):  # nothing is stored, and these are as near
-            kind = kind_of(replace(kind.spec, settings=kind.settings | {"precision": "standard"}))
-        return load_runners(kind, [device])
+        return load_runners(as_runnable(kind, self._device), pick_devices(self._device)[:1])
 
     def close(self) -> None:
         """End the decoder process. A later call of `rows` starts another."""

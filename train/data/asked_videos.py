@@ -78,16 +78,25 @@ class AskedVideos:
         corpus = self._corpus
         if any(found.spec.imported and "weights" not in found.spec.settings for found in corpus.features):
             return "the run's features were imported, and no model is known that makes such."
-        meant = [self._files(name) for name in {row["video"] for _, row in read_rows(self._questions, ASKED)}]
+        meant = [self._meant(name, where) for name, where in self._names().items()]
         folder: object = "FOLDER"
         if all(meant):
             files = [candidates[0].resolve() for candidates in meant]
-            are_below = all(file.is_relative_to(self._folder.resolve()) for file in files)
-            folder = self._folder if are_below else os.path.commonpath([file.parent for file in files])
-        elif not any(meant) and corpus.manifest.is_here and self._names_only_cached_videos():
-            folder = corpus.dataset.root
+            places = (place for place in (corpus.dataset.root, self._folder) if _hold(place, files))
+            folder = next(places, os.path.commonpath([file.parent for file in files]))
         words = "predict", self._run, self._questions, "--videos", folder, *self._options
         return f"run `{command(corpus.cache.path, *words)}`."
 
-    def _names_only_cached_videos(self) -> bool:
-        return all(self._corpus.names.find(row["video"], where) for where, row in read_rows(self._questions, ASKED))
+    def _names(self) -> dict[str, str]:
+        return {row["video"]: where for where, row in read_rows(self._questions, ASKED)}
+
+    def _meant(self, name: str, where: str) -> list[Path]:
+        """The files that a name may mean: outside the cache, or else the set's own."""
+        if files := self._files(name):
+            return files
+        video = self._corpus.names.find(name, where)
+        return [file] if video and (file := self._corpus.file_of(video)) else []
+
+
+def _hold(folder: Path, files: Sequence[Path]) -> bool:
+    return all(file.is_relative_to(folder.resolve()) for file in files)

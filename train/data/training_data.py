@@ -9,7 +9,7 @@ from reelqa.cache import Rows
 from reelqa.common.errors import ReelError
 from reelqa.common.files import json_digest
 from reelqa.common.progress import note
-from reelqa.common.records import Question, answer_key
+from reelqa.common.records import Question, in_fixed_order
 
 from .corpus import Corpus
 from .videos import Videos
@@ -33,8 +33,7 @@ class TrainingData:
         parts = []
         for corpus in corpora:
             train = usable = corpus.usable("train")
-            others = (other for other in corpora if other is not corpus)
-            if held_out := {mark for other in others for mark in _held_out(other)} - _held_out(corpus):
+            if held_out := set().union(*(_held_out(other) for other in corpora if other is not corpus)):
                 train = [question for question in usable if held_out.isdisjoint(corpus.fingerprints(question))]
             if usable and not train:
                 raise ReelError(f"all training videos of {corpus.dataset.name} are val or test videos of another set")
@@ -47,6 +46,9 @@ class TrainingData:
     def whole(cls, corpora: Sequence[Corpus]) -> Self:
         """Every question that has an answer is trained on."""
         return cls([Part(corpus, corpus.usable(), []) for corpus in corpora])
+
+    def with_val_in_train(self) -> "TrainingData":
+        return TrainingData([Part(corpus, train + val, []) for corpus, train, val in self.parts])
 
     @property
     def first(self) -> Corpus:
@@ -100,12 +102,6 @@ def _id(part: Part, clip: str) -> str:
 
 def _held_out(corpus: Corpus) -> set[str]:
     return {mark for q in corpus.dataset.questions if q.split != "train" for mark in corpus.fingerprints(q)}
-
-
-def in_fixed_order(options: Sequence[str]) -> tuple[str, ...]:
-    """Each once, and sorted: no head learns where an option stood, so that can have no say in its choice."""
-    distinct = {answer_key(option): option for option in sorted(options, reverse=True)}
-    return tuple(distinct[key] for key in sorted(distinct))
 
 
 def _with_each_answer(question: Question) -> list[Question]:

@@ -59,13 +59,6 @@ class TrainingSet:
             spellings=earlier.spellings | self.spellings,
         )
 
-    def guesses(self, questions: Sequence[Question]) -> dict[str, list[str]]:
-        """Each baseline's answers: what one says with neither video nor model."""
-        if not self.commonest_answer or all(question.options for question in questions):
-            return {}
-        by_type = [self.commonest_by_type.get(question.type, self.commonest_answer) for question in questions]
-        return {"commonest answer": [self.commonest_answer] * len(questions), "commonest answer of the type": by_type}
-
     def save(self, run: Path) -> None:
         write_json(run / FILE, asdict(self))
 

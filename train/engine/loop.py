@@ -106,7 +106,7 @@ class TrainingLoop:
         self._at.before = {"epoch": 0, "loss": None, "val": self._validate(0), "seconds": 0.0, "margin": margin()}
         self._checkpoints.keep_as_best()
         if process_rank().number == 0:
-            note("before training: val {val:.1f}, which an epoch must pass by {margin:.1f}".format(**self._at.before))
+            note("before training: val {val:.1f}".format(**self._at.before))
             self._log(self._at.before)
 
     def _train_epoch(self) -> None:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from reelqa.common.errors import ReelError
-from reelqa.common.records import COUNTS, Question, answer_key
-from reelqa.train.data.training_data import in_fixed_order
+from reelqa.common.records import COUNTS, Question, answer_key, in_fixed_order
 from reelqa.train.data.videos import Videos
 
 from .base import Candidate, Head, Prediction
@@ -22,12 +22,19 @@ def answer(head: Head, questions: Sequence[Question], videos: Videos, decoding: 
     made: dict[int, Prediction] = {}
     with ExitStack() as stack:
         if len(by_candidates) > 1:
-            head.expect([question for question, _ in shown], {text for own in by_candidates for text in own})
+            announce(head, questions)
             stack.enter_context(head.answering())  # which keeps the weights' half-precision copies between calls
         for candidates, places in by_candidates.items():
             found = _chosen(head, [shown[place][0] for place in places], videos, decoding, candidates)
             made |= zip(places, found, strict=True)
     return [_as_count(made[place]) if q.form == "count" else made[place] for place, q in enumerate(questions)]
+
+
+def announce(head: Head, questions: Sequence[Question]) -> None:
+    """Tell the head of the questions that it will get with candidates."""
+    shown = [(question, candidates) for question, candidates in map(partial(as_shown, head), questions) if candidates]
+    if shown:
+        head.expect([question for question, _ in shown], {text for _, candidates in shown for text in candidates})
 
 
 def _chosen(

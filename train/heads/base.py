@@ -158,7 +158,10 @@ class Head(nn.Module, ABC):
         """Answer without looking at `Question.answer`. An answer does not depend on the other questions."""
 
     def expect(self, questions: Sequence[Question], candidates: Collection[str]) -> None:
-        """These will come to `predict` a few at a time, so what is kept for each text can be made in batches now."""
+        """These will come to `predict` a few at a time, so what is kept for each text can be made in batches now.
+
+        It may refuse candidates that `predict` would.
+        """
 
     def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
         raise NotImplementedError

@@ -12,6 +12,8 @@ from reelqa.common.records import Dataset
 
 from .record import Run
 
+FIXED = ("language_model", "blind")  # settings that would not suit the weights, though those fit
+
 
 def as_origin(run: Run) -> dict[str, str]:
     return {"folder": str(run.folder.absolute()), "model_digest": run.model_digest}
@@ -35,12 +37,14 @@ def origin_of(run: Run, given: Run | None) -> Run | None:
 
 def inherited_config(origin: Run, head: str | None, recipe: str | None, given: Mapping[str, Any]) -> Any:
     """The settings before the user's own."""
-    own = {"--head": origin.head, "--recipe": origin.recipe, "language_model": origin.settings.get("language_model")}
-    asked = {"--head": head, "--recipe": recipe, "language_model": given.get("language_model")}
-    for name, value in asked.items():
-        if value is not None and str(value) != own[name]:
-            raise ReelError(f"{origin.folder} has {name} {own[name]}, and --from goes on with the same: leave it out")
-    return origin.config.continued(origin.head_class.recipes[origin.recipe])
+    config = origin.config
+    fixed = [("--head", origin.head, head), ("--recipe", origin.recipe, recipe)]
+    asked = config.updated(given)
+    fixed += [(name, getattr(config, name), getattr(asked, name)) for name in FIXED if hasattr(config, name)]
+    for name, own, value in fixed:
+        if value not in (None, own):
+            raise ReelError(f"{origin.folder} has {name} {own}, and --from goes on with the same: leave it out")
+    return config.continued(origin.head_class.recipes[origin.recipe])
 
 
 def inherited_features(
@@ -67,12 +71,12 @@ def inherited_features(
 
 
 def _can_stand_for(other: FeatureSpec, spec: FeatureSpec, is_named: bool) -> bool:
-    """Imported features may not say what made them. Then the user's word counts."""
+    """Where neither says what made it, as imported features may not, the user's word counts."""
     if other.dim != spec.dim:
         return False
     if "weights" in other.settings and "weights" in spec.settings:
         return all(other.settings.get(name) == spec.settings.get(name) for name in ("weights", "config"))
-    return is_named and (other.imported or spec.imported)
+    return is_named and "weights" not in other.settings | spec.settings
 
 
 def _how_to_get(origin: Run, spec: FeatureSpec, manifest: Manifest) -> str:

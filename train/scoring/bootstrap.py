@@ -24,8 +24,8 @@ class Interval(NamedTuple):
     low: float
     high: float
 
-    def text(self, sign: str = "") -> str:
-        return f"{self.mean:{sign}z.1f} [{self.low:{sign}z.1f}, {self.high:{sign}z.1f}]"
+    def text(self, sign: str = "", places: int = 1) -> str:
+        return "{} [{}, {}]".format(*(f"{value:{sign}z.{places}f}" for value in self))
 
 
 def interval(scores: Scores, videos: Sequence[str]) -> Interval:

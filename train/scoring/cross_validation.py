@@ -6,10 +6,11 @@ No fold chooses its own epoch or calibration: the other folds' answers do. All o
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
-from reelqa.common.files import read_json, write_json
+from reelqa.common.errors import ReelError
+from reelqa.common.files import json_digest, read_json, write_json
 from reelqa.common.progress import note
+from reelqa.common.records import Question, answer_key
 from reelqa.common.signals import StopRequest
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.folds import in_folds, without_fold
@@ -30,20 +31,20 @@ class CrossValidation:
     """Stands in for the run's `Validation`: an epoch's score is that of the folds' models after as many."""
 
     def __init__(
-        self, run: Run, data: TrainingData, new_head: Callable[[TrainingData], Head], request: StopRequest
+        self, run: Run, data: TrainingData, count: int, new_head: Callable[[TrainingData], Head], request: StopRequest
     ) -> None:
-        self._run, self._data = run, data
-        folds = in_folds(data, run.folds)
+        self._run, self._data, self._count = run, data, count
+        folds = in_folds(data, count)
         self._fold_of = [fold for own in folds for fold in own]
         self._set_of = [number for number, own in enumerate(folds) for _ in own]
         self.questions = [question for part in data.parts for question in part.train]
-        by_fold = [
-            self._answer_fold(fold, without_fold(data, folds, fold), new_head, request) for fold in range(run.folds)
-        ]
+        by_fold = [self._answer_fold(fold, without_fold(data, folds, fold), new_head, request) for fold in range(count)]
         self.guesses: dict[int, list[Guess]] = {}  # by epoch
         for epoch in by_fold[0]:
             remaining = [iter(guesses[epoch]) for guesses in by_fold]
             self.guesses[epoch] = [next(remaining[fold]) for fold in self._fold_of]
+        if process_rank().number == 0:
+            note("The run's own model, with the folds' scores as val")
 
     def _answer_fold(
         self, fold: int, data: TrainingData, new_head: Callable[[TrainingData], Head], request: StopRequest
@@ -54,7 +55,7 @@ class CrossValidation:
         if stored := on_first(lambda: file.exists() and read_json(file)):
             return {int(epoch): [Guess(*guess) for guess in guesses] for epoch, guesses in stored.items()}
         if process_rank().number == 0:
-            note(f"Fold {fold + 1} of {run.folds}")
+            note(f"Fold {fold + 1} of {self._count}")
         head = new_head(data)
         validate = Validation(head, data, request)
         examples = head.examples(data.train, head.config.visible(data.videos))
@@ -86,7 +87,7 @@ class CrossValidation:
     def _held_out(self) -> list[Guess]:
         """Each question's answer, at the epoch and with the calibration that the other folds give."""
         chosen: dict[int, Guess] = {}
-        for fold in range(self._run.folds):
+        for fold in range(self._count):
             others = [place for place, own in enumerate(self._fold_of) if own != fold]
             guesses = self.guesses[self._best_epoch(others)]
             calibrations = fit_calibrations([self.questions[n] for n in others], [guesses[n] for n in others])
@@ -97,12 +98,15 @@ class CrossValidation:
         return [chosen[place] for place in range(len(self.questions))]
 
     def save(self) -> None:
-        """By the digest of each set's questions."""
-        remaining = iter(self._held_out())
-        stored = {
-            corpus.content_digest(train): [next(remaining) for _ in train] for corpus, train, _ in self._data.parts
-        }
-        write_json(self._run.folder / HELD_OUT, stored)
+        keys = [_key(corpus, question) for corpus, train, _ in self._data.parts for question in train]
+        write_json(self._run.folder / HELD_OUT, dict(zip(keys, self._held_out(), strict=True)))
+
+
+def _key(corpus: Corpus, question: Question) -> str:
+    """Of what was asked. Its answer has no part in it, so a mended label is scored anew."""
+    features = [found.stored[clip] for clip in question.clip_ids for found in corpus.features]
+    shown = sorted(corpus.fingerprints(question)), question.span, features
+    return json_digest([shown, question.text, sorted(map(answer_key, question.options))])
 
 
 def remove_finished_folds(run: Path) -> None:
@@ -110,6 +114,20 @@ def remove_finished_folds(run: Path) -> None:
 
 
 def held_out_predictions(run: Run, corpus: Corpus) -> Sequence[Prediction] | None:
-    """For the set's usable questions. None unless they are the very ones that the run was cross-validated on."""
-    stored: Any = read_json(run.folder / HELD_OUT).get(corpus.content_digest(corpus.usable())) if run.folds else None
-    return stored and [Prediction([Candidate(answer, p)], shortened=shortened) for answer, p, shortened in stored]
+    """For the set's usable questions. None for another set than the run was cross-validated on."""
+    if not run.folds:
+        return None
+    stored, questions = read_json(run.folder / HELD_OUT), corpus.usable()
+    guesses = [stored.get(_key(corpus, question)) for question in questions]
+    new = [question for question, guess in zip(questions, guesses, strict=True) if guess is None]
+    if new and corpus.manifest.ref in run.datasets:
+        raise ReelError(
+            f"{len(new):,} questions of {corpus.dataset.name} or their videos have changed since the folds of "
+            f"{run.folder} answered them, such as {new[0].text[:60]!r} about {new[0].video}. Train again with --folds. "
+            "With --split test, the run's own model is scored, which has seen those videos."
+        )
+    if new or not guesses:
+        return None
+    return [
+        Prediction([Candidate(answer, confidence)], shortened=shortened) for answer, confidence, shortened in guesses
+    ]

@@ -78,7 +78,7 @@ def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     accuracy = Interval(metrics["accuracy"], *metrics["interval"]).text()
     lines = [("exact match" if "bleu1" in metrics else "accuracy", f"{accuracy} (95% interval over videos)")]
     if "mse" in metrics:
-        lines.insert(0, (MSE, "{:.2f} [{:.2f}, {:.2f}]".format(metrics["mse"], *metrics["mse_interval"])))
+        lines.insert(0, (MSE, Interval(metrics["mse"], *metrics["mse_interval"]).text(places=2)))
     if "mse_of_mean_count" in metrics:
         lines.insert(1, (f"{MSE} of the mean count", f"{metrics['mse_of_mean_count']:.2f}"))
     if metrics["seen_videos"]:
@@ -120,6 +120,7 @@ def describe(metrics: dict[str, Any]) -> str:
     width = max(len(name) for name, _ in lines)
     decoding = f", {metrics['decoding']} decoding" if "bleu1" in metrics else ""
     split = f"cross-validation in {metrics['folds']} folds" if "folds" in metrics else metrics["split"]
+    split = "all splits" if split == "folds" else split
     title = f"{split}: {metrics['questions']:,} questions about {metrics['videos']:,} videos{decoding}"
     figures = [f"  {name:{width}}  {value}" for name, value in lines]
     return "\n".join([title, *figures, *caveats(metrics), "", table(*group_table(metrics))])

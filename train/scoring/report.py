@@ -47,6 +47,8 @@ def render_report(
         headlines=headlines(metrics),
         bars={"this run": metrics["accuracy"]} | metrics["baselines"],
         groups=group_table(metrics),
+        kept=best_epoch(run.history or [])["epoch"],
+        origin=run.began_from and Path(run.began_from["folder"]).name,
         curves=_curves(run.history or []),
         confusions=confusions(rows, 10),
         examples={"Right answers": examples(True), "Wrong answers": examples(False)},

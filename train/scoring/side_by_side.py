@@ -9,7 +9,8 @@ import numpy as np
 
 from reelqa.common.table import table
 
-from .bootstrap import interval, paired_interval
+from .bootstrap import Interval, interval, paired_interval
+from .counts import LARGEST_ERROR
 from .figures import MSE, SEEN_COLUMNS, seen_cells
 
 
@@ -21,7 +22,7 @@ class Result:
     seed: int
     metrics: dict[str, Any]
     asked: Sequence[tuple[str, ...]]  # each starts with its video
-    correct: np.ndarray  # [questions]
+    scores: np.ndarray  # [questions] from 0 to 1: whether each is right or, for counts, its share of the largest error
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,19 +38,19 @@ class Line:
         """Runs of one seed, such as copies, count as one."""
         seeds = defaultdict(list)
         for result in results:
-            seeds[result.seed].append(result.correct)
+            seeds[result.seed].append(result.scores)
         name = results[0].name
         if len(results) > 1:
             name = f"mean of {len(seeds)} seed{'s' * (len(seeds) > 1)}, as {name}"
         return cls(name, results, np.array([np.mean(repeats, 0) for repeats in seeds.values()]))
 
     @property
-    def correct(self) -> np.ndarray:
+    def scores(self) -> np.ndarray:
         return self.by_seed.mean(0)
 
     @property
     def deviation(self) -> float | None:
-        """The standard deviation of the accuracy over the seeds, in percent."""
+        """The standard deviation of the score over the seeds, in percent."""
         return 100 * float(self.by_seed.mean(1).std(ddof=1)) if len(self.by_seed) > 1 else None
 
     def seen(self) -> list[str]:
@@ -80,16 +81,18 @@ def side_by_side(models: Sequence[Sequence[Result]]) -> str:
     any_seen = any(result.metrics["seen_videos"] for result in results)
     several_sets = len({line.datasets for line in lines}) > 1
     difference = "paired difference from the first" + " mean" * (len(first.results) > 1)
+    measure, unit, places = (MSE, LARGEST_ERROR / 100, 2) if "mse" in results[0].metrics else ("accuracy", 1, 1)
+
+    def shown(percents: Interval, sign: str = "") -> str:
+        return Interval(*(percent * unit for percent in percents)).text(sign, places)
 
     def cells(line: Line) -> dict[str, str]:
-        row = {"run": line.name, "accuracy": interval(line.correct, videos).text()}
-        if "mse" in results[0].metrics:
-            row[MSE] = f"{np.mean([result.metrics['mse'] for result in line.results]):.2f}"
+        row = {"run": line.name, measure: shown(interval(line.scores, videos))}
         if several_seeds:
-            row["SD over seeds"] = "" if line.deviation is None else f"{line.deviation:.1f}"
-        row[difference] = paired_interval(line.correct, first.correct, videos).text("+") if line in others else ""
+            row["SD over seeds"] = "" if line.deviation is None else f"{line.deviation * unit:.{places}f}"
+        row[difference] = shown(paired_interval(line.scores, first.scores, videos), "+") if line in others else ""
         if several_seeds and len(models) > 1:
-            row["its SE over seeds"] = _error_over_seeds(line, first) if line in others else ""
+            row["its SE over seeds"] = _error_over_seeds(line, first, unit, places) if line in others else ""
         if any_seen:
             row |= zip(SEEN_COLUMNS, line.seen(), strict=True)
         if several_sets:
@@ -105,8 +108,9 @@ def side_by_side(models: Sequence[Sequence[Result]]) -> str:
     return f"{caption}\n\n{table(list(rows[0]), [list(row.values()) for row in rows])}"
 
 
-def _error_over_seeds(one: Line, other: Line) -> str:
+def _error_over_seeds(one: Line, other: Line, unit: float, places: int) -> str:
     """How far other seeds would move the difference of two means: Welch's standard error."""
     if one.deviation is None or other.deviation is None:
         return "unknown: one seed"
-    return f"{np.sqrt(one.deviation**2 / len(one.by_seed) + other.deviation**2 / len(other.by_seed)):.1f}"
+    variance = one.deviation**2 / len(one.by_seed) + other.deviation**2 / len(other.by_seed)
+    return f"{np.sqrt(variance) * unit:.{places}f}"

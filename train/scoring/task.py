@@ -21,7 +21,7 @@ from .rows import answer_row, question_row
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.jsonl"
 GREEDY = "greedy"
-FOLDS = "folds"  # in place of a split: all questions, each answered in cross-validation
+FOLDS = "folds"  # in place of a split: all questions, each answered in cross-validation if the run has folds
 
 Asked = tuple[str, ...]  # a question's video, id, text and answer, and then any span, options and other answers
 
@@ -37,8 +37,6 @@ class EvalTask:
     def of(cls, run: Run, corpus: Corpus, split: str | None, decoding: str | None) -> Self:
         """By default the folds, where the run was cross-validated on these questions; else test; else val."""
         has_folds = split in (None, FOLDS) and held_out_predictions(run, corpus) is not None
-        if split == FOLDS and not has_folds:
-            raise ReelError(f"{run.folder} was not trained with --folds on {corpus.dataset.name} as it is now")
         if has_folds and run.decoding(decoding) != run.decoding(None):
             raise ReelError(f"the folds of {run.folder} were scored with {run.decoding(None)} decoding, and no other")
         split = FOLDS if has_folds else split or ("test" if corpus.labelled("test") else "val")
@@ -57,9 +55,12 @@ class EvalTask:
             return questions
         return [question._replace(id=f"{question.split}-{question.id}") for question in questions]
 
-    def held_out(self) -> Sequence[Prediction | None]:
-        """The folds' answers. None where a question's video has no features."""
-        made = iter(held_out_predictions(self.run, self.corpus) or ())
+    @cached_property
+    def held_out(self) -> Sequence[Prediction | None] | None:
+        """The folds' answers, if this task is scored by such. One is None where its video has no features."""
+        if self.split != FOLDS or (stored := held_out_predictions(self.run, self.corpus)) is None:
+            return None
+        made = iter(stored)
         return [next(made) if self.corpus.has_features(question) else None for question in self.questions]
 
     @cached_property

@@ -32,12 +32,12 @@ class ClipText:
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str], device: torch.device) -> Tensor:
-        """[texts, dim] on the CPU, of unit length."""
+        """[texts, dim] on the CPU, of unit length. They are fp32's wherever they are asked for."""
         if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
             model = self._encoder.model.to(device)
             tokens = self._encoder.tokenizer(new)
             lengths = self._encoder.lengths(tokens)
-            with progress("CLIP text", len(new), "texts") as advance:
+            with torch.autocast(device.type, enabled=False), progress("CLIP text", len(new), "texts") as advance:
                 for items in cut(range(len(new)), lengths, lambda count, longest: count * longest <= BATCH_TOKENS):
                     vectors = model.encode_text(tokens[items, : lengths[items[-1]]].to(device), normalize=True).cpu()
                     self._known.update(zip((new[item] for item in items), vectors, strict=True))

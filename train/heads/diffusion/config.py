@@ -27,6 +27,7 @@ class DiffusionConfig(VocabularyConfig):
     derived: ClassVar = (*VocabularyConfig.derived, "multiple_choice")
 
     multiple_choice: bool = False  # whether it has the layers that score a question's own options
+    options_by_vocabulary: bool = False  # where it has all of a question's options, start from their logits there
     heads: int = positive(1)  # of the attention in the condition generator and the denoiser
     dropout: float = fraction(0.1)
     output_dropout: float = fraction(0.3)
@@ -50,6 +51,11 @@ class DiffusionConfig(VocabularyConfig):
     def reads_order(self) -> bool:
         """Whether options are matched with the order of the frames."""
         return True
+
+    def continued(self, recipe: Self) -> Self:
+        """A run without options ranked them by its vocabulary, and the new one starts from that ranking."""
+        by_vocabulary = self.options_by_vocabulary or not self.multiple_choice
+        return replace(super().continued(recipe), options_by_vocabulary=by_vocabulary)
 
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         config = super().sized(questions, videos, given)

@@ -86,6 +86,14 @@ class Reading(NamedTuple):
     attention: Tensor  # [B, F]
 
 
+class Seen(NamedTuple):
+    """What answers are scored against."""
+
+    state: Tensor  # [B, D]: question and video together
+    frames: Tensor | None  # [B, F, E]: CLIP's rows, if it reads those
+    reading: Reading | None  # of those rows
+
+
 class FrameReader(nn.Module):
     """One kind of feature to one token, as the question needs it."""
 
@@ -249,34 +257,37 @@ class Grounded(ConditionNetwork):
         x = x + self.mix(x)
         state = self.norm(x)  # [B, D]
 
-        def add_meaning(logits: Tensor, text: Tensor, mentions: Tensor) -> tuple[Tensor, Tensor | None]:
-            """With the terms that any answer has, and the answers' tied embeddings. text: [A, E] or [B, A, E]."""
-            gates = (self.gate_start + 0.2 * self.gates(state))[..., None]  # [B, 3, 1]
-            embedded = self.standardise_text(text) / math.sqrt(text.shape[-1]) if self.tied else None
-            if embedded is not None:
-                meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * readings["clip"].pooled
-                logits = logits + dot(meaning, embedded)
-            if self.similarity:
-                seen = self.similarity(features["clip"], text - self.standardise_text.mean)  # [B, F, A]
-                mean = (readings["clip"].attention[:, None] @ seen)[:, 0]
-                logits = logits + gates[:, 0] * mean + gates[:, 1] * (seen.amax(1) - seen.mean(1))
-            if self.config.mentions:
-                logits = logits + gates[:, 2] * self._mentioned(mentions, text.shape[-2])
-            return logits, embedded
-
         text = batch.get("answers", self.text)
         # Other answers have no learned terms of their own, so none of them gets any: all are judged by meaning alone.
         own = state.new_zeros(len(state), len(text)) if "answers" in batch else self.log_prior + self.classifier(state)
-        logits, embedded = add_meaning(own, text, batch["mentions"])
+        seen = Seen(state, features.get("clip"), readings.get("clip"))
+        logits, embedded = self._with_meaning(own, seen, text, batch["mentions"])
         option_logits = None
-        if (options := batch.get("options/text")) is not None:
-            option_logits, _ = add_meaning(
-                state.new_zeros(options.shape[:2]), options.float(), batch["options/mentions"]
-            )
+        if "options/text" in batch:
+            options = batch["options/text"].float()
+            no_terms = state.new_zeros(options.shape[:2])
+            option_logits, _ = self._with_meaning(no_terms, seen, options, batch["options/mentions"])
 
         tokens = torch.stack([x, question, *(reading.token for reading in readings.values())], 1)
         attention = torch.cat([reading.attention for reading in readings.values()], 1)
         return Condition(tokens, None, logits, attention, embedded, option_logits)
+
+    def _with_meaning(self, logits: Tensor, seen: Seen, text: Tensor, mentions: Tensor) -> tuple[Tensor, Tensor | None]:
+        """With the terms that any answer has, and the answers' tied embeddings. text: [A, E] or [B, A, E]."""
+        state, frames, reading = seen
+        gates = (self.gate_start + 0.2 * self.gates(state))[..., None]  # [B, 3, 1]
+        embedded = None
+        if self.tied and reading:
+            embedded = self.standardise_text(text) / math.sqrt(text.shape[-1])
+            meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * reading.pooled
+            logits = logits + dot(meaning, embedded)
+        if self.similarity and reading:
+            similarity = self.similarity(frames, text - self.standardise_text.mean)  # [B, F, A]
+            mean = (reading.attention[:, None] @ similarity)[:, 0]
+            logits = logits + gates[:, 0] * mean + gates[:, 1] * (similarity.amax(1) - similarity.mean(1))
+        if self.config.mentions:
+            logits = logits + gates[:, 2] * self._mentioned(mentions, text.shape[-2])
+        return logits, embedded
 
 
 class CorrectingDenoiser(Denoiser):

@@ -25,7 +25,7 @@ from .denoiser import NO_LABEL, Condition, Denoiser
 from .diffans import PaperConfig
 from .grounded import GroundedConfig
 from .option_batches import Mixed, OptionBatches, by_number_of_options, with_each_option
-from .options import OptionDenoiser, OptionNetwork, Summaries, summarise
+from .options import OptionDenoiser, OptionNetwork, Summaries, summarise, with_vocabulary_logits
 
 RECIPES = {"default": GroundedConfig(), "paper": PaperConfig()}
 TRACED = 8  # answers
@@ -57,25 +57,26 @@ class ConditionedHead(VocabularyHead):
             self.option_denoiser = OptionDenoiser(config, self.network.width) if config.denoiser else None
 
     def prepare(self, questions: Sequence[Question], videos: Videos) -> None:
-        def some(questions: Sequence[Question], most: int) -> list[Question]:
-            count = min(len(questions), most, SAMPLE_ROWS // sum(self.config.rows_by_kind.values()))
-            return [questions[index] for index in spread(len(questions), count)]
-
         def sample() -> Iterator[tuple[Tensor, Batch]]:
-            examples = self.labelled(some(questions, SAMPLE), videos)
+            examples = self.labelled(self._some(questions, SAMPLE), videos)
             for items in examples.in_order(128):
                 batch = self.upload(examples.batch(items))
                 yield self.words(batch), batch
 
         with self.answering():
             self.network.fit(sample, dict(zip(self.vocabulary, self.counts.values(), strict=True)))
-            if asked := some([question for question in questions if question.options], OPTIONS_SAMPLE):
-                parts = (
-                    self._with_options([asked[n] for n in group], videos)
-                    for group in by_number_of_options(asked).values()
-                )
-                batches = (part.batch(items) for part in parts for items in part.in_order(128))
-                self.option_network.fit(self._summaries(self.upload(batch)) for batch in batches)
+            if asked := self._some([question for question in questions if question.options], OPTIONS_SAMPLE):
+                self.option_network.fit(self._option_summaries(asked, videos))
+
+    def _some(self, questions: Sequence[Question], most: int) -> list[Question]:
+        count = min(len(questions), most, SAMPLE_ROWS // sum(self.config.rows_by_kind.values()))
+        return [questions[index] for index in spread(len(questions), count)]
+
+    def _option_summaries(self, questions: Sequence[Question], videos: Videos) -> Iterator[Summaries]:
+        for places in by_number_of_options(questions).values():
+            batches = self._with_options([questions[place] for place in places], videos)
+            for items in batches.in_order(128):
+                yield self._summaries(self.upload(batches.batch(items)))
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         return self.network.question_columns(questions, answers)
@@ -102,8 +103,11 @@ class ConditionedHead(VocabularyHead):
         """Of questions that have equally many."""
         pairs = with_each_option(questions, self.backbone, self.config.max_tokens)
         is_stored = self._store([tokens for own in pairs for tokens in own.tokens])
-        with torch.autocast(self.device.type, enabled=False):
-            columns |= self.network.option_columns(questions)
+        columns |= self.network.option_columns(questions)
+        if self.config.options_by_vocabulary:
+            index = AnswerIndex(self.vocabulary)
+            numbers = [[-1 if (n := index.find(option)) is None else n for option in q.options] for q in questions]
+            columns["options/numbers"] = torch.tensor(numbers)
         columns["seeds"] = question_seeds([question.text for question in questions], self.config.seed)
         return OptionBatches(self._batches(questions, videos, self.vocabulary, **columns), pairs, is_stored)
 
@@ -113,11 +117,16 @@ class ConditionedHead(VocabularyHead):
     def _summaries(self, batch: Batch) -> Summaries:
         return summarise(self.backbone(batch["options/ids"], batch["options/mask"], batch.get("options/lower")), batch)
 
+    def _over_options(self, batch: Batch, condition: Condition) -> Condition:
+        if self.config.options_by_vocabulary:
+            condition = with_vocabulary_logits(condition, batch["options/numbers"])
+        return self.option_network(self._summaries(batch), condition)
+
     def _question_asked(self, batch: Batch, explain: bool = False) -> tuple[Condition, Denoiser | None]:
         """The condition over a batch's options or else the vocabulary, and the denoiser that goes with it."""
         condition = self.condition(batch, explain)
         if "options/ids" in batch:
-            return self.option_network(self._summaries(batch), condition), self.option_denoiser
+            return self._over_options(batch, condition), self.option_denoiser
         return condition, self.denoiser
 
     def logits(self, batch: Batch) -> Tensor:
@@ -129,7 +138,7 @@ class ConditionedHead(VocabularyHead):
         loss = self._loss(condition, self.denoiser, batch["labels"])
         if "right" not in batch:
             return loss
-        options = self.option_network(self._summaries(batch), condition)
+        options = self._over_options(batch, condition)
         return self._loss(options, self.option_denoiser, batch["right"]) + OPEN_SHARE * loss
 
     def _loss(self, condition: Condition, denoiser: Denoiser | None, labels: Tensor) -> Tensor:

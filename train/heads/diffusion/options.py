@@ -42,6 +42,16 @@ def summarise(words: Tensor, batch: Batch) -> Summaries:
     return Summaries(pooled.unflatten(0, (questions, -1)), trend(words, own).unflatten(0, (questions, -1)), frames)
 
 
+def with_vocabulary_logits(condition: Condition, numbers: Tensor) -> Condition:
+    """numbers: [B, K], each option's in the vocabulary, or -1.
+
+    Only where all are there. In training the right one always is, so that being there would give it away.
+    """
+    known = condition.logits.gather(1, numbers.clamp(min=0))
+    others = torch.zeros_like(known) if condition.option_logits is None else condition.option_logits
+    return condition._replace(option_logits=torch.where((numbers >= 0).all(1, keepdim=True), known, others))
+
+
 class OptionNetwork(nn.Module):
     def __init__(self, config: DiffusionConfig, words: int, width: int, dims: Mapping[str, int]) -> None:
         """`words` is the language model's width, and `dims` has that of each kind of feature."""

@@ -24,7 +24,7 @@ AUTO = "auto"
 @dataclass(frozen=True, kw_only=True)
 class GeneratorConfig(LoopConfig):
     adaptive: ClassVar = ("inputs", "max_positions", "questions_per_row", "batch_tokens", "accumulate")
-    derived: ClassVar = (*LoopConfig.derived, "segments")
+    derived: ClassVar = (*LoopConfig.derived, "segments", "lower_case")
     incidental: ClassVar = (*LoopConfig.incidental, "batch_tokens", "beams", "top_p", "rows")
     decoding_settings: ClassVar = {"beam": "beams", "nucleus": "top_p"}
     not_inherited: ClassVar = ("questions_per_row", "batch_tokens", "accumulate")
@@ -43,6 +43,7 @@ class GeneratorConfig(LoopConfig):
     beams: int = positive(5)
     top_p: float = positive(0.9, at_most=1)
     segments: str = ",".join(SEGMENTS)  # the rows of their table, so that a later release can add to them
+    lower_case: bool = False  # whether it learned only such answers, and so reads options in lower case
 
     def __post_init__(self) -> None:
         if self.inputs != AUTO:

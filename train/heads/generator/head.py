@@ -16,7 +16,7 @@ from transformers import DynamicCache
 from reelqa.cache import FeatureSpec
 from reelqa.common.errors import ReelError
 from reelqa.common.progress import note, progress
-from reelqa.common.records import Dataset, Question, word_f1
+from reelqa.common.records import Dataset, Question, normalise_answer, word_f1
 from reelqa.train.data.batching import cut
 from reelqa.train.data.videos import Videos
 from reelqa.train.heads.base import Batch, Candidate, Head, Prediction, TrainingStart, how_many_fit
@@ -73,6 +73,11 @@ class GeneratorHead(Head):
         return config, config.kinds
 
     @classmethod
+    def sized(cls, config: Any, questions: Sequence[Question], videos: Videos, given: Collection[str] = ()) -> Any:
+        is_lower = all(question.answer == normalise_answer(question.answer or "") for question in questions)
+        return replace(super().sized(config, questions, videos, given), lower_case=is_lower)
+
+    @classmethod
     def create(cls, config: Any, start: TrainingStart) -> Self:
         backbone = CausalLanguageModel.from_pretrained(config.language_model).to(start.device)
         head = cls(cls._fitted(config, backbone, start), backbone, start.videos.specs)
@@ -86,6 +91,7 @@ class GeneratorHead(Head):
     def continued(cls, config: Any, start: TrainingStart, earlier: Self) -> Self:
         if config.inputs != earlier.config.inputs:
             raise ReelError(f"the run in --from reads --inputs {earlier.config.inputs}, and goes on only with the same")
+        config = replace(config, lower_case=earlier.config.lower_case)
         earlier.backbone.freeze_all_but_text()
         return super().continued(cls._fitted(config, earlier.backbone.to(start.device), start), start, earlier)
 
@@ -118,7 +124,7 @@ class GeneratorHead(Head):
         return word_f1(prediction, answer)
 
     def _prompts(self, questions: Sequence[Question], videos: Videos) -> list[Prompt]:
-        """With any options as rivals. The context depends on the video and on lengths, never on the answer."""
+        """With all options as rivals, until one is the target. The context never depends on the answer."""
         config, opening = self.config, self.backbone.opening
         texts = story_texts(videos, {clip for question in questions for clip in question.clip_ids}, self.story)
         encode = dict(zip(texts, tokenize(self.tokenizer, [f" {text}" for text in texts]), strict=True)).__getitem__
@@ -141,7 +147,8 @@ class GeneratorHead(Head):
         return prompts
 
     def _targets(self, answers: Sequence[str]) -> list[list[int]]:
-        encoded = tokenize(self.tokenizer, [f" {answer}" for answer in answers])
+        spelled = map(normalise_answer, answers) if self.config.lower_case else answers
+        encoded = tokenize(self.tokenizer, [f" {answer}" for answer in spelled])
         return [[*ids, self.tokenizer.eos_token_id] for ids in encoded]
 
     def _batches(self, prompts: Sequence[Prompt], videos: Videos) -> StoryBatches:
@@ -223,7 +230,7 @@ class GeneratorHead(Head):
         for number, prompt in enumerate(prompts):
             for part in np.array_split(range(len(prompt.rivals)), math.ceil(len(prompt.rivals) / RANKED_AT_ONCE)):
                 first, *others = (prompt.rivals[index] for index in part)
-                rows.append([prompt._replace(target=first, rivals=others or [first])])
+                rows.append([prompt._replace(target=first, rivals=others or [first])])  # one alone has no slots
                 owners.append((number, part))
         likelihoods = [torch.empty(len(prompt.rivals)) for prompt in prompts]
         batches, lengths = self._batches([], videos), list(map(row_length, rows))

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from reelqa.cache import FeatureSpec
-from reelqa.common.errors import ReelError
+from reelqa.common.errors import ReelError, first_few
 from reelqa.common.files import read_json, write_json
 from reelqa.common.progress import progress
 from reelqa.common.records import Question, answer_key, normalise_answer
@@ -183,17 +183,16 @@ class VocabularyHead(Head):
         if len(numbers) == len(names):
             return Choices(names, self.vocabulary, list(numbers.values()), {})
         if (extra := self.new_answers(list(distinct))) is None:
+            unknown = [name for name in names if name not in numbers]
             raise ReelError(
-                f"{', '.join(name for name in names if name not in numbers)}: not among this run's training answers. "
+                f"{first_few(unknown, 8)}: not among this run's training answers. "
                 "New answers need the diffusion head's default recipe, on CLIP features whose model is known."
             )
         return Choices(names, list(distinct), slice(None), extra)
 
     def expect(self, questions: Sequence[Question], candidates: Collection[str]) -> None:
         self._store(self._tokens(questions)[0])
-        index = AnswerIndex(self.vocabulary)
-        if any(index.find(candidate) is None for candidate in candidates):
-            self.new_answers(sorted(set(map(answer_key, candidates))))
+        self.choices(sorted(candidates))
 
     def asked(self, questions: Sequence[Question], videos: Videos, choices: Choices) -> QuestionBatches:
         """Each question has a seed of its own, for a head that draws random numbers."""

@@ -22,13 +22,13 @@ def inherit(head: nn.Module, earlier: nn.Module, answers: tuple[int, int], new_p
 
 
 def _copy(old: Tensor, new: Tensor, answers: tuple[int, int]) -> bool:
-    """Whether it fits. What new answers learn starts at the old ones' mean, so that it favours none of them."""
+    """Whether it fits. A new answer's output starts at the old ones' mean, and as an input it starts silent."""
     if old.ndim != new.ndim:
         return False
     grown = [axis for axis in range(old.ndim) if old.shape[axis] != new.shape[axis]]
     if any((old.shape[axis], new.shape[axis]) != answers for axis in grown):
         return False
     if grown and isinstance(new, nn.Parameter):
-        new.copy_(old.mean(grown, keepdim=True))
+        new.copy_(old.mean(0, keepdim=True) if grown == [0] else torch.zeros(()))
     new[tuple(map(slice, old.shape))] = old.to(new.device)
     return True
