@@ -18,8 +18,8 @@ def stored(request, tmp_path):
     return shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "stored")
 
 
-def predictions(run):
-    return [json.loads(line) for line in (run / "test/predictions.jsonl").read_text().splitlines()]
+def predictions(run, split="test"):
+    return [json.loads(line) for line in (run / split / "predictions.jsonl").read_text().splitlines()]
 
 
 def test_the_cache_opens_whole(stored):
@@ -35,6 +35,17 @@ def test_a_run_gives_the_answers_that_it_gave(stored, tmp_path, name):
     run = shutil.copytree(stored / name, tmp_path / name)
     evaluate(run, cache=stored / "cache", device="cpu", model_metrics=False)
     for now, then in zip(predictions(run), predictions(stored / name), strict=True):
+        assert now == then | {"confidence": pytest.approx(then["confidence"], abs=2e-3)}
+
+
+@pytest.mark.parametrize("name, split", [("default", "folds"), ("default", "test"), ("gpt2", "test")])
+def test_options_spans_and_folds_open_too(tmp_path, name, split):
+    kept = Path(__file__).with_name("format-3") / "forms"
+    stored = shutil.copytree(kept, tmp_path / "stored")
+    verdict = upkeep.verify(FeatureCache(stored / "cache"))
+    assert (verdict.intact, verdict.problems) == (20, [])
+    evaluate(stored / name, split, cache=stored / "cache", device="cpu", model_metrics=False)
+    for now, then in zip(predictions(stored / name, split), predictions(kept / name, split), strict=True):
         assert now == then | {"confidence": pytest.approx(then["confidence"], abs=2e-3)}
 
 

@@ -18,6 +18,8 @@ SEPARATORS = "\n|;"  # commas stand in too many answers
 
 def items_of(cell: Any, where: str, separated: bool = False) -> list[str]:
     """A list's texts, or else the one text. With `separated`, plain text is a list too where it has a separator."""
+    if isinstance(cell, str) and not (separated or "[" in cell):
+        return [tidy(cell)]
     if isinstance(cell, str):
         cell = _parsed(cell.strip(), where, separated)
     return [_plain(item, where) for item in (cell if isinstance(cell, list | tuple) else [cell])]

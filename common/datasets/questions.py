@@ -15,7 +15,7 @@ from reelqa.common.records import Clip, Question, answer_key, normalise_answer
 from .check import forms_read
 from .columns import Columns, unread_notes
 from .files import tidy
-from .headings import ANSWER_NAMES, FURTHER_ANSWER, FURTHER_LIST, OFFER, OFFERS, OPTION, OPTIONS, Meanings, meanings
+from .headings import ANSWER_NAMES, FURTHER_ANSWER, FURTHER_LIST, OFFER, OFFERS, OPTIONS, Meanings, meanings
 from .lists import items_of
 from .options import AnswerKey, Mark, Options, offers_as_options, read_options
 from .splits import split_named
@@ -33,6 +33,7 @@ HEADINGS = {
     "split": "split subset",
 }
 EMPTY_CELLS = ("NA", "nan", "NaN")  # as R and pandas write them. As a first answer, they are text.
+NO_OPTIONS = Options((), ())
 WORD = re.compile(r"\w+")
 
 
@@ -69,12 +70,15 @@ def make_questions(
     taken as written. A question that has no type gets its first word.
     """
     rows, key = list(rows), key or AnswerKey()
-    if _has_offers(set().union(*(row for _, row in rows))):
+    names = set().union(*(row for _, row in rows))
+    if _has_offers(names):
         rows = _with_offers_settled(rows, key)
-    has_options = any(name.startswith((OPTION, OPTIONS)) for name in set().union(*(row for _, row in rows)))
-    questions, marks = [], []
-    videos: dict[str, str] = {}
-    for number, ((where, row), span) in enumerate(zip(rows, read_spans(rows), strict=True), 1):
+    spans = read_spans(rows) if names & {*SIDES} else [None] * len(rows)
+    is_plain = names <= {*HEADINGS, *SIDES, "sheet", "cells"}  # as most files are, whose rows then take half the time
+    questions: list[Question] = []
+    unsettled: dict[int, list[str]] = {}  # by place: the answers of those that have options, or several
+    marks, videos = [], dict[str, str]()
+    for place, ((where, row), span) in enumerate(zip(rows, spans, strict=True)):
         name, text = row["video"], tidy(row["question"])
         if not name:
             raise ReelError(f"{where}: the video is empty")
@@ -82,22 +86,22 @@ def make_questions(
         if name not in videos:
             videos[name] = find_video(name, where)
         part = split or _own_split(row, where)
-        options = read_options(row, where) if has_options else Options((), ())
-        answers = written_answers(row, where)
-        if not answers and part != "test":
+        options = NO_OPTIONS if is_plain else read_options(row, where)
+        answers = items_of(row.get("answer"), where) if is_plain else written_answers(row, where)
+        if not any(answers) and part != "test":
             raise ReelError(f"{where}: the answer is empty; only test questions may lack one")
         if options.texts:
             marks += [Mark(where, answer, options) for answer in answers]
-        id = (row.get("id") or str(number)).removesuffix(".0")
-        kind = _type_of(row, text, types)
-        first = answers[0] if answers else None
-        questions.append(
-            (Question(id, part, videos[name], text, first, kind, options=options.texts, span=span), answers)
-        )
+        if len(answers) > 1 or (answers and options.texts):
+            unsettled[place] = answers
+        id = (row.get("id") or str(place + 1)).removesuffix(".0")
+        first, kind = answers[0] if answers else None, _type_of(row, text, types)
+        questions.append(Question(id, part, videos[name], text, first or None, kind, (), (), (), options.texts, span))
     chosen = iter(key.texts(marks))
-    return _with_unique_ids(
-        [with_answers(q, [next(chosen) for _ in answers] if q.options else answers) for q, answers in questions]
-    )
+    for place, answers in unsettled.items():
+        question = questions[place]
+        questions[place] = _with_answers(question, [next(chosen) for _ in answers] if question.options else answers)
+    return _with_unique_ids(questions)
 
 
 def _has_offers(names: Iterable[str]) -> bool:
@@ -121,28 +125,30 @@ def written_answers(row: Mapping[str, Any], where: str) -> list[str]:
     return [first, *(answer for answer in others if answer not in EMPTY_CELLS)] if first else []
 
 
-def with_answers(question: Question, answers: Sequence[str]) -> Question:
-    """For one that has only the first, as it was written. Each counts once, in its first spelling."""
-    if len(answers) < 2 and not (answers and question.options):
-        return question
+def _with_answers(question: Question, answers: Sequence[str]) -> Question:
+    """Each counts once, in its first spelling."""
     distinct: dict[str, str] = {}
-    for answer in answers:
+    for answer in filter(None, answers):
         distinct.setdefault(answer_key(answer), answer)
-    first, *others = distinct.values()
-    return question._replace(answer=first, other_answers=tuple(others))
+    first, *others = distinct.values() or [None]
+    return question._replace(answer=first, other_answers=tuple(map(str, others)))
 
 
-def in_lower_case(questions: Iterable[Question]) -> tuple[list[Question], dict[str, str]]:
+def in_lower_case(questions: list[Question]) -> tuple[list[Question], dict[str, str]]:
     """With their answers as they are stored, and the usual spelling of each answer that has another."""
-    lowered, written = [], list[str]()
-    for question in questions:
-        answers = () if question.options else question.answers
-        written += answers
-        if (stored := tuple(map(normalise_answer, answers))) != answers:
-            question = question._replace(answer=stored[0], other_answers=stored[1:])
-        lowered.append(question)
-    usual = {normalise_answer(answer): answer for answer, _ in reversed(Counter(written).most_common())}
-    return lowered, {stored: answer for stored, answer in usual.items() if stored != answer}
+    written = Counter(answer for question in questions if not question.options for answer in question.answers)
+    stored = {answer: normalise_answer(answer) for answer in written}
+    usual = {stored[answer]: answer for answer, _ in reversed(written.most_common())}
+
+    def lowered(question: Question) -> Question:
+        if question.options or question.answer is None:
+            return question
+        first, *others = map(stored.__getitem__, question.answers)
+        return question._replace(answer=first, other_answers=tuple(others))
+
+    is_lower = all(answer == lower for answer, lower in stored.items())
+    spellings = {lower: answer for lower, answer in usual.items() if lower != answer}
+    return questions if is_lower else list(map(lowered, questions)), spellings
 
 
 def _type_of(row: Mapping[str, Any], text: str, types: Mapping[str, str] | None) -> str:
