@@ -78,7 +78,7 @@ def _curves(history: list[dict[str, Any]]) -> str:
         axes.set(title=title, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right")
+    axes.legend(loc="best")
     return _data_url("svg+xml", lambda buffer: figure.savefig(buffer, format="svg"))
 
 
