@@ -50,7 +50,7 @@ def predict(
     listing = list_folder(folder)
     found = list_clips(listing)
     find = _finder(run, folder, listing, found, skip_missing)
-    written, rows = read_to_answer(Path(questions), find, "options" in run.forms)
+    written, rows = read_to_answer(Path(questions), find, run.forms)
     asked = list(map(run.as_asked, written))
     head = run.load(device)
     clips = {question.video: found[question.video] for question in asked if question.video in found}

@@ -175,6 +175,21 @@ def test_a_val_of_one_video_does_not_decide_to_spoil_a_trained_model(here, setti
     assert by_val < evaluate(run)["accuracy"] and evaluate(run)["split"] == "test"
 
 
+def test_videos_that_the_origin_remembers_choose_nothing(pets, settings, monkeypatch):
+    """Each video's answer is its own, so only a remembered one can be right."""
+    monkeypatch.setattr("reelqa.train.data.folds.FEW_QUESTIONS", 1000)
+    names = make_set(pets, 16)
+    (pets / "questions.csv").unlink()
+    write_questions(pets / "val.csv", [(names[0], "what is it", names[0])])
+    write_questions(pets / "train.csv", [(name, "what is it", name) for name in names[1:9]] * 4)
+    reelqa("extract", "--dataset", "pets")
+    first = train(settings=settings | {"epochs": 15, "learning_rate": 0.01})
+    assert evaluate(first, "train")["accuracy"] == 100
+    write_questions(pets / "train.csv", [(name, "what is it", name) for name in names[1:]])
+    reelqa("extract", "--dataset", "pets")
+    assert train(from_run=first, settings=FAST | {"epochs": 1}).history[0]["val"] == 0
+
+
 def test_a_run_from_another_resumes_exactly(here, settings, monkeypatch):
     first, later = train(dataset="toy", out="first", settings=settings), FAST | {"epochs": 3}
     unbroken = train(dataset="moods", from_run=first, settings=later)
@@ -224,7 +239,7 @@ def test_folds_score_each_question_by_a_model_that_never_saw_its_video(pets, set
     run = train(folds=5, settings=settings | {"epochs": 12, "learning_rate": 0.01})
     metrics = evaluate(run)
     assert [metrics[key] for key in ("split", "questions", "accuracy", "seen_videos")] == ["folds", 61, 0, 0]
-    assert set(metrics["baselines"].values()) == {0}
+    assert metrics["baselines"]["commonest answer"] == pytest.approx(100 * 5 / 61)  # of the video and its copy
     on_train = evaluate(run, "train")
     assert on_train["accuracy"] == 100 and on_train["seen_videos"] == on_train["videos"]
     assert len(run.load().vocabulary) == 15
@@ -257,6 +272,8 @@ def test_folds_resume_compare_and_go_out_of_date(here, settings, monkeypatch):
     write_questions(test, [("test0", "what colour was it", "red")])
     with pytest.raises(ReelError, match="1 questions of moods or their videos have changed since the folds"):
         evaluate(unbroken)
+    with pytest.raises(ReelError, match="Train again with --folds"):
+        compare([blind, unbroken])
     assert evaluate(unbroken, "test")["seen_videos"] == 1
 
 

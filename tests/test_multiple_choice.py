@@ -224,6 +224,9 @@ def test_every_answer_is_trained_on_and_any_is_right(tmp_path, roberta):
         ("red", ("circle", "red")),
         ("green", ("circle", "green")),
     ]
+    (tmp_path / "asked.csv").write_text("video,question,answer1,answer2\ntest0,which colour is shown,red,green")
+    with pytest.raises(ReelError, match="line 2: .*could be options or further right answers"):
+        predict(run, tmp_path / "asked.csv", cache=cache)
     assert min(by_question(run, cache).values()) >= 0.9  # either colour is as likely, so one alone would give 50
 
 

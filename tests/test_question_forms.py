@@ -74,7 +74,8 @@ def test_options_and_answers_in_every_spelling_are_the_same_questions(tmp_path, 
     "header, row",
     [
         ("answer1 answer2 answer3 correct", ["x", "y", "z", "B"]),
-        ("answer1 answer2 answer3 Key", ["x", "y", "z", "B"]),
+        ("a0 a1 a2 label correct", ["x", "y", "z", 1, 0]),
+        ("A B C ans solution", ["x", "y", "z", "B", "since it is"]),
         ("answers correct_idx", [["x", "y", "z"], "y"]),
         ("options label", ["['x' 'y' 'z']", "b"]),
         ("options answer", [json.dumps({"B": "y", "A": "x", "C": "z"}), "B"]),
@@ -107,7 +108,7 @@ def test_columns_that_are_options_in_train_are_options_in_a_test_file_without_an
     assert found == [(("x", "y"), ("y",)), (("x", "y"), ())]
 
 
-@pytest.mark.parametrize("header", ["answers answer_id", "answer answer_x"])
+@pytest.mark.parametrize("header", ["answers notes", "answer answer_x"])
 def test_columns_that_only_look_like_options(tmp_path, header):
     assert [(q.form, q.answer) for q in read(tmp_path, "csv", header.split(), [["[laughs]", 17]])] == [
         ("open", "[laughs]")
@@ -238,6 +239,7 @@ def test_times_that_a_spreadsheet_has_made_ambiguous_are_named(tmp_path, cell, m
         ("answer start_ms end_ms", "x _ _", "x 3 90", "not read as a span"),
         ("answer distractor1", "x _", "x y", "only wrong options"),
         ("answer answers", "x _", "x y|z", "could be options or further right answers"),
+        ("answer1 answer2 correct", "x y A", "x y _", "the answer is empty"),
         ("answer option1 option3", "x _ _", "x x y", "not one row of options"),
     ],
 )
@@ -249,6 +251,13 @@ def test_a_malformed_row_is_named(tmp_path, form, place, header, good, bad, mess
         [[cell.strip("_").replace("~", " ") for cell in row.split()] for row in (good, bad)],
     )
     with pytest.raises(ReelError, match=f"mine.{form}.*{place}: .*{message}"):
+        read_dataset("mine", tmp_path)
+
+
+@pytest.mark.parametrize("mark", ["Key", "answer_id", "correct_answers", "gt_idx", "answer0"])
+def test_numbered_answers_are_not_all_taken_as_right_beside_what_may_mark_one(tmp_path, mark):
+    saved(tmp_path, "csv", ["answer1", "answer2", mark], [["x", "y", 2]])
+    with pytest.raises(ReelError, match="mine.csv.*could be options or further right answers"):
         read_dataset("mine", tmp_path)
 
 

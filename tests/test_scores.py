@@ -38,7 +38,7 @@ def test_scores_by_hand():
     training = TrainingSet(
         train_videos=[], val_videos=[], content_digest="", commonest_answer="cat", commonest_by_type={"who": "man"}
     )
-    metrics = score(questions, predictions, guesses([training] * 4, questions), ["cat", "dog", "man"])
+    metrics = score(questions, predictions, guesses(training, questions), ["cat", "dog", "man"])
     assert [metrics[name] for name in ("accuracy", "top5", "coverage", "missing_features")] == [25, 50, 75, 1]
     assert metrics["estimates"] == {"classifier": 50, "one_step": 0, "all_steps": 25}
     assert metrics["by_type"] == {"what": {"accuracy": 50, "questions": 2}, "who": {"accuracy": 0, "questions": 2}}

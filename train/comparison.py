@@ -17,6 +17,7 @@ from .evaluation import current_scores
 from .runs.record import Run
 from .runs.seeds import seed_groups
 from .scoring.counts import LARGEST_ERROR, squared_error
+from .scoring.cross_validation import OutdatedFolds
 from .scoring.figures import remarks
 from .scoring.report import FrameLoader
 from .scoring.scores import UNKNOWN_OVERLAP
@@ -110,8 +111,8 @@ class Request:
         """Runs that were copied from another machine can be compared without their cache, and a colleague's too."""
         try:
             task = self.task(run, self.dataset)
-        except ReelError:
-            if self.dataset or not (stored := self._stored(run)):
+        except ReelError as error:
+            if self.dataset or isinstance(error, OutdatedFolds) or not (stored := self._stored(run)):
                 raise
             return stored
         if os.access(run.folder, os.W_OK) or self.dataset or task.is_answered_by(task.stored_metrics() or {}):

@@ -17,7 +17,7 @@ from .data.training_set import TrainingSet
 from .heads import Head, Prediction
 from .parallel import joined, on_first
 from .runs.record import Run
-from .scoring.baselines import baseline_sources, guesses
+from .scoring.baselines import baseline_source, guesses
 from .scoring.counts import count_summaries
 from .scoring.report import FrameLoader, render_report
 from .scoring.rows import answer_row, prediction_row, question_row
@@ -115,12 +115,12 @@ def _metrics(
         device=device,
     )
     training = TrainingSet.load(task.run.folder)
-    sources = baseline_sources(task, training)
+    baseline = baseline_source(task, training)
     if all(question.form == "count" for question in questions):
-        summaries, about = count_summaries(questions, said, [source.mean_count for source in sources])
+        summaries, about = count_summaries(questions, said, baseline.mean_count if baseline else None)
     # Each fold had a vocabulary of its own, and kept only its likeliest answer.
     vocabulary = head.vocabulary if are_open and not task.held_out else None
-    metrics = score(questions, predictions, guesses(sources, questions), vocabulary, summaries)
+    metrics = score(questions, predictions, guesses(baseline, questions), vocabulary, summaries)
     if training and task.held_out:
         training = replace(training, train_videos=[])
     correct = [question.accepts(p.answer if p else None) for question, p in zip(questions, predictions, strict=True)]

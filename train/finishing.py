@@ -13,7 +13,7 @@ from .runs.frozen import store_frozen
 from .runs.plugin_head import repeatable_witness
 from .runs.record import Run
 from .scoring.cross_validation import CrossValidation, remove_finished_folds
-from .scoring.validation import Validation, fit_calibrations
+from .scoring.validation import Validation
 
 Validator = Validation | CrossValidation
 
@@ -23,8 +23,7 @@ def finish(run: Run, head: Head, history: list[dict[str, Any]], validator: Valid
     best = best_epoch(history)["epoch"]
     if best == 0:
         note(f"No epoch did clearly better on val than the weights that {run.folder} began with, so it keeps those.")
-    fitted = fit_calibrations(validator.questions, validator.guesses[best])
-    calibrations = {form: list(calibration) for form, calibration in fitted.items()}
+    calibrations = {form: list(calibration) for form, calibration in validator.calibrations(best).items()}
     if run.folds and isinstance(validator, CrossValidation):
         validator.save()
     unchanged = frozen_weights(head)

@@ -66,7 +66,7 @@ def predict(
             word for flag, value in (("--out", out), ("--decoding", decoding)) if value for word in (flag, value)
         ]
         videos = AskedVideos(corpus, Path(questions), run.folder, options)
-        written, rows = read_to_answer(Path(questions), videos.find, "options" in run.forms)
+        written, rows = read_to_answer(Path(questions), videos.find, run.forms)
         is_count = any(question.is_count for question in corpus.dataset.questions)
         asked = [run.as_asked(corpus.with_shots(question)._replace(is_count=is_count)) for question in written]
         if any(clip not in corpus.dataset.all_clips for question in asked for clip in question.clip_ids):

@@ -221,11 +221,13 @@ def _validator(
     run: Run, model: Head, data: TrainingData, new_head: Callable[[TrainingData], Head], stop: StopRequest
 ) -> Validator:
     """A val of a video or two cannot tell whether a few more videos have improved a trained model, or harmed it."""
+    training = on_first(lambda: TrainingSet.load(run.folder))
+    seen = set(training.earlier_train_videos or ()) if training else set()
     if run.folds:
-        return CrossValidation(run, data, run.folds, new_head, stop)
-    if run.began_from and (folds := folds_in_place_of_val(data)):
+        return CrossValidation(run, data, run.folds, seen, new_head, stop)
+    if run.began_from and (folds := folds_in_place_of_val(data, seen)):
         on_first(lambda: note(f"Val is too small to choose the epoch by, so {folds} folds of train and val do that."))
-        return CrossValidation(run, data.with_val_in_train(), folds, new_head, stop)
+        return CrossValidation(run, data.with_val_in_train(), folds, seen, new_head, stop)
     return Validation(model, data, stop)
 
 

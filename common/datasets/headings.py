@@ -26,18 +26,21 @@ MORE_ANSWERS = re.compile(
 )
 WRONG_OPTION = re.compile(r"(?:distractor|wronganswer|incorrectanswer)(?:\d\d?|[a-h]|s)?")
 RIGHT_OPTION = re.compile(
-    r"(?:correct|right|answer|correctanswer)(?:option|choice|idx|index|id|letter|number|key)"
-    r"|(?:correct|right|true)ans|(?:right|true|gold)answer|correct|right|gold|solution"
+    r"(?:correct|right|answer|correctanswer)(?:option|choice|idx|index|letter|number|key)"
+    r"|(?:correct|right|true)ans|(?:right|true|gold)answer"
 )
+# These mark the right option only where nothing else does: `correct` may also say whether some model was right.
+PERHAPS_RIGHT_OPTION = re.compile(r"correct|right|solution|gold|(?:correct|answer)id")
+LIKE_RIGHT_OPTION = re.compile(r"(?:correct|right|gt|true|accept).*|answerid|gold|key")
 TIME = re.compile(
     r"(?:clip|segment|video|span|moment|time|timestamp|ts|t)?(?:(start|begin)|end|stop)"
     r"(?:timestamp|time|seconds?|secs?|in|at|(?:hh?)?mm?ss|s|t)*"
-    r"|(?:(from)|to)(?:time|seconds?|secs?|s)|time(?:(from)|to)"
+    r"|(?:(from|onset)|to|offset)(?:time|seconds?|secs?|s)|time(?:(from)|to)"
 )
 OTHER_TIME = re.compile(
     r"(?:clip|segment|video|span|moment|time|timestamp|frame|ts|t)?(?:start|begin|end|stop)"
     r"(?:timestamp|time|second|sec|frame|offset|idx|index|in|at|hh|mm|milli|ms|msec|minute|min|m|s|t)*"
-    r"|(?:from|to)(?:frame|ms)|time(?:range|stamps)|(?:time)?spans?"
+    r"|(?:from|to|onset|offset)(?:frame|ms|min|minute)s?|time(?:range|stamps)|(?:time)?spans?"
 )
 TIME_PAIRS = (("from", "to"), ("in", "out"), ("t0", "t1"), ("onset", "offset"))  # which mean nothing alone
 
@@ -67,12 +70,12 @@ def meanings(words: Sequence[str], answer: str | None) -> Meanings:
         return found | _right_option(words, answer) | _further_answers(words)
     if not offers:
         return found | _further_answers(words)
-    marks = _right_option([word for word in words if word != "answerid"], answer)  # which may number the answers
-    if "key" in words and not (marks or answer):  # too common to count beside other options: TGIF-QA's is its video's
-        marks = {"key": "answer"}
-    if answer and not marks and answer != "correctanswer":
+    others = [word for word in words if word not in offers]
+    marks = _right_option([word for word in others if word not in ("answerid", "gold")], answer)
+    is_marked = bool(marks) or answer == "correctanswer"
+    if not is_marked and (answer or any(map(LIKE_RIGHT_OPTION.fullmatch, others))):
         return found | dict.fromkeys(offers, EITHER)
-    return found | offers | marks | _further_answers([word for word in words if word not in offers])
+    return found | offers | marks | _further_answers(others)
 
 
 def _offers(words: Sequence[str]) -> Meanings:
@@ -85,6 +88,8 @@ def _offers(words: Sequence[str]) -> Meanings:
 def _right_option(words: Sequence[str], answer: str | None) -> Meanings:
     """A heading that can only mark the right option counts for more than one like `label` or `response`."""
     marking = next(filter(RIGHT_OPTION.fullmatch, words), None)
+    if not (marking or answer):
+        marking = next(filter(PERHAPS_RIGHT_OPTION.fullmatch, words), None)
     return {marking: "answer"} if marking and answer not in ("answer", "correctanswer") else {}
 
 

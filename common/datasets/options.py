@@ -118,8 +118,8 @@ def _place_of(answer: str, options: Sequence[str]) -> int | None:
 class AnswerKey:
     """Tells how one data set's answers name their options. What one file shows holds for the later ones."""
 
-    def __init__(self, counts_from_0: bool = False, offers_are_options: bool = False) -> None:
-        self.offers_are_options = offers_are_options  # see `headings.OFFER`
+    def __init__(self, counts_from_0: bool = False, offers_are_options: bool | None = False) -> None:
+        self.offers_are_options = offers_are_options  # see `headings.OFFER`; None where they could be either
         self._counts_from_0 = counts_from_0  # as a published set is known to
         self._numbering: list[str] = [FROM_0] if counts_from_0 else [FROM_0, FROM_1]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -13,9 +13,9 @@ from reelqa.common.progress import note
 from reelqa.common.records import Clip, Question, answer_key, normalise_answer
 
 from .check import forms_read
-from .columns import Columns, unread_notes
+from .columns import Columns, Unsupported, unread_notes
 from .files import tidy
-from .headings import ANSWER_NAMES, FURTHER_ANSWER, FURTHER_LIST, OFFER, OFFERS, OPTIONS, Meanings, meanings
+from .headings import ANSWER_NAMES, EITHER, FURTHER_ANSWER, FURTHER_LIST, OFFER, OFFERS, OPTIONS, Meanings, meanings
 from .lists import items_of
 from .options import AnswerKey, Mark, Options, offers_as_options, read_options
 from .splits import split_named
@@ -109,11 +109,16 @@ def _has_offers(names: Iterable[str]) -> bool:
 
 
 def _with_offers_settled(rows: list[Row], key: AnswerKey) -> list[Row]:
-    """Where some row marks one of them as right, they are options in all rows, and in the set's later files."""
-    is_marked = any(row.get("answer") and _has_offers(row) for _, row in rows)
-    if is_marked or any(f"{OFFER}0" in row for _, row in rows):  # nobody counts right answers from 0
+    """Where some row has a column that marks one as right, they are options in all rows, and in later files."""
+    offering = [(where, row) for where, row in rows if _has_offers(row)]
+    if any("answer" in row for _, row in offering):
         key.offers_are_options = True
-    return [(where, offers_as_options(row)) for where, row in rows] if key.offers_are_options else rows
+    if key.offers_are_options:
+        return [(where, offers_as_options(row)) for where, row in rows]
+    for where, row in offering:
+        if key.offers_are_options is None or f"{OFFER}0" in row:  # options often count from 0
+            raise Unsupported(f"{where}: {EITHER.reason.format(columns='named like answer1 or answers')}")
+    return rows
 
 
 def written_answers(row: Mapping[str, Any], where: str) -> list[str]:
@@ -190,9 +195,13 @@ def read_questions(path: Path, videos: Mapping[str, Clip] | Callable[[str, str],
 
 
 def read_to_answer(
-    path: Path, find: Callable[[str, str], str | None], expects_options: bool
+    path: Path, find: Callable[[str, str], str | None], forms: Collection[str]
 ) -> tuple[list[Question], list[dict[str, Any]]]:
-    """As `read_questions`, but blind to any answers. It also gives the rows, each with all of its "cells"."""
+    """As `read_questions`, but blind to any answers. It also gives the rows, each with all of its "cells".
+
+    `forms` are those of the questions that the run has learned, which tell what a column such as answer1 holds.
+    """
+    expects_options = None if "options" in forms and len(forms) > 1 else "options" in forms
     unread: list[str] = []
     rows = list(read_rows(path, ASKED.without("split")._replace(keeps_cells=True), unread))
     settled = _with_offers_settled(rows, AnswerKey(offers_are_options=expects_options))

@@ -204,7 +204,7 @@ def _record_rows(records: list[Record], columns: Columns, unread: list[str]) -> 
         values = list(record.values())
         if header.refused:
             header.check(values, where)
-        row: dict[str, Any] = dict.fromkeys(columns.required, "")
+        row: dict[str, Any] = {name: "" for name in columns.required if name not in columns.stand_ins}
         for name, position in header.read.items():
             if isinstance(value := values[position], str):
                 row[name] = value.strip()

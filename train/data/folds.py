@@ -1,6 +1,7 @@
 """Dealing a set's videos into folds."""
 
 from collections import Counter
+from collections.abc import Set
 
 from reelqa.common.datasets.splits import USUAL_FOLDS, are_enough
 from reelqa.common.errors import ReelError
@@ -27,17 +28,18 @@ def in_folds(data: TrainingData, count: int) -> list[list[int]]:
     return [[fold_of[group] for group in part] for part in groups]
 
 
-def most_folds(data: TrainingData) -> int:
-    return len({group for part in _video_groups(data) for group in part})
+def folds_in_place_of_val(data: TrainingData, seen: Set[str]) -> int:
+    """How many folds of train and val would say more than a small val does, at little cost. 0 for none.
 
-
-def folds_in_place_of_val(data: TrainingData) -> int:
-    """How many folds of train and val would say more than a small val does, at little cost. 0 for none."""
+    `seen` are the fingerprints of the videos that the model was trained on before, which say nothing.
+    """
     pooled = data.with_val_in_train()
     is_small = sum(len(part.train) for part in pooled.parts) <= FEW_QUESTIONS
     if not is_small or are_enough([question for questions in data.val for question in questions]):
         return 0
-    return min(videos, USUAL_FOLDS) if (videos := most_folds(pooled)) > 2 else 0
+    groups = {group for part in _video_groups(pooled) for group in part}
+    has_new_videos = any(seen.isdisjoint(corpus.fingerprints(q)) for corpus, train, _ in data.parts for q in train)
+    return min(len(groups), USUAL_FOLDS) if len(groups) > 2 and has_new_videos else 0
 
 
 def without_fold(data: TrainingData, folds: list[list[int]], held_out: int) -> TrainingData:

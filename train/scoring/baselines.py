@@ -1,42 +1,45 @@
 """What one would answer with neither video nor model, going by the training answers alone."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from reelqa.common.records import Question
-from reelqa.train.data.folds import in_folds, most_folds, without_fold
-from reelqa.train.data.training_data import TrainingData
+from reelqa.common.records import Question, answer_key
+from reelqa.train.data.training_data import Part, TrainingData
 from reelqa.train.data.training_set import TrainingSet
 
 from .task import EvalTask
 
 
-def baseline_sources(task: EvalTask, training: TrainingSet | None) -> list[TrainingSet]:
-    """For each question, the training answers to guess from: the run's own. Empty where those are not known.
+def baseline_source(task: EvalTask, training: TrainingSet | None) -> TrainingSet | None:
+    """The training answers to guess from: the run's own.
 
     A run that has no record of them, or was trained on other sets too, may find them in the data set.
     """
+    run, corpus = task.run, task.corpus
     if task.held_out:
-        return _of_the_other_folds(task)
-    run = task.run
-    if (training is None or run.further_datasets) and task.corpus.questions_digest() in run.datasets.values():
-        training = TrainingSet.of(TrainingData.by_splits([task.corpus]))
-    return [training] * len(task.questions) if training else []
+        return TrainingSet.of(TrainingData([Part(corpus, _guessable(corpus.usable()), [])]))
+    if (training is None or run.further_datasets) and corpus.questions_digest() in run.datasets.values():
+        return TrainingSet.of(TrainingData.by_splits([corpus]))
+    return training
 
 
-def _of_the_other_folds(task: EvalTask) -> list[TrainingSet]:
-    data = TrainingData.whole([task.corpus])
-    folds = in_folds(data, count := min(task.run.folds, most_folds(data)))
-    by_fold = [TrainingSet.of(without_fold(data, folds, fold)) for fold in range(count)]
-    usable = iter(folds[0])
-    return [by_fold[next(usable) if task.corpus.has_features(question) else 0] for question in task.questions]
+def _guessable(questions: Sequence[Question]) -> list[Question]:
+    """For cross-validation, those whose answer another video has too, to a question of the type.
+
+    The other folds alone would be a poor guide: in a balanced set, their commonest answer is this fold's rarest.
+    """
+    videos = defaultdict(set)
+    for question in questions:
+        videos[question.type, answer_key(question.answer or "")].add(question.video)
+    return [q for q in questions if q.is_count or len(videos[q.type, answer_key(q.answer or "")]) > 1]
 
 
-def guesses(sources: Sequence[TrainingSet], questions: Sequence[Question]) -> dict[str, list[str]]:
+def guesses(training: TrainingSet | None, questions: Sequence[Question]) -> dict[str, list[str]]:
     """Each baseline's answers."""
-    if not any(source.commonest_answer for source in sources) or all(question.options for question in questions):
+    if not (training and training.commonest_answer) or all(question.options for question in questions):
         return {}
-    pairs = zip(sources, questions, strict=True)
+    commonest = training.commonest_answer
     return {
-        "commonest answer": [source.commonest_answer for source in sources],
-        "commonest answer of the type": [own.commonest_by_type.get(q.type, own.commonest_answer) for own, q in pairs],
+        "commonest answer": [commonest] * len(questions),
+        "commonest answer of the type": [training.commonest_by_type.get(q.type, commonest) for q in questions],
     }

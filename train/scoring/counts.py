@@ -25,14 +25,12 @@ def squared_error(prediction: str | float | None, answer: str | None) -> int:
 
 
 def count_summaries(
-    questions: Sequence[Question], said: Sequence[str], mean_counts: Sequence[float | None]
+    questions: Sequence[Question], said: Sequence[str], mean_count: float | None
 ) -> tuple[list[GroupScorer], dict[str, Any]]:
-    """The mean squared error, and what else metrics.json says of it. `mean_counts` are the baseline's answers."""
+    """The mean squared error, and what else metrics.json says of it. `mean_count` is the baseline's answer."""
     errors = np.array([squared_error(text, question.answer) for text, question in zip(said, questions, strict=True)])
     _, *bounds = interval(errors / LARGEST_ERROR, [question.video for question in questions])
     about: dict[str, Any] = {"mse_interval": [percent / 100 * LARGEST_ERROR for percent in bounds]}
-    if mean_counts and None not in mean_counts:
-        about["mse_of_mean_count"] = float(
-            np.mean(list(map(squared_error, mean_counts, (q.answer for q in questions))))
-        )
+    if mean_count is not None:
+        about["mse_of_mean_count"] = float(np.mean([squared_error(mean_count, q.answer) for q in questions]))
     return [lambda indices: {"mse": float(errors[list(indices)].mean())}], about

@@ -4,7 +4,7 @@ No fold chooses its own epoch or calibration: the other folds' answers do. All o
 """
 
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from pathlib import Path
 
 from reelqa.common.errors import ReelError
@@ -27,17 +27,32 @@ FINISHED_FOLDS = "finished-folds"  # in a run, until it has finished
 HELD_OUT = "held_out.json"
 
 
+class OutdatedFolds(ReelError):
+    """The run's own set has questions that its folds never answered."""
+
+
 class CrossValidation:
     """Stands in for the run's `Validation`: an epoch's score is that of the folds' models after as many."""
 
     def __init__(
-        self, run: Run, data: TrainingData, count: int, new_head: Callable[[TrainingData], Head], request: StopRequest
+        self,
+        run: Run,
+        data: TrainingData,
+        count: int,
+        seen: Set[str],
+        new_head: Callable[[TrainingData], Head],
+        request: StopRequest,
     ) -> None:
         self._run, self._data, self._count = run, data, count
         folds = in_folds(data, count)
         self._fold_of = [fold for own in folds for fold in own]
         self._set_of = [number for number, own in enumerate(folds) for _ in own]
         self.questions = [question for part in data.parts for question in part.train]
+        # Answers about videos that were `seen` before this run began are remembered, so they choose nothing.
+        marks = (corpus.fingerprints(question) for corpus, train, _ in data.parts for question in train)
+        self._telling = [place for place, own in enumerate(marks) if seen.isdisjoint(own)]
+        if len({self._fold_of[place] for place in self._telling}) < 2:
+            self._telling = list(range(len(self.questions)))
         by_fold = [self._answer_fold(fold, without_fold(data, folds, fold), new_head, request) for fold in range(count)]
         self.guesses: dict[int, list[Guess]] = {}  # by epoch
         for epoch in by_fold[0]:
@@ -66,10 +81,14 @@ class CrossValidation:
         return validate.guesses
 
     def __call__(self, epoch: int) -> float:
-        return val_score(self._scores(epoch, range(len(self.questions))))
+        return val_score(self._scores(epoch, self._telling))
 
     def margin(self) -> float:
-        return standard_error(self._scores(0, range(len(self.questions))))
+        return standard_error(self._scores(0, self._telling))
+
+    def calibrations(self, epoch: int, places: Collection[int] = ()) -> dict[str, Calibration]:
+        places = places or self._telling
+        return fit_calibrations([self.questions[n] for n in places], [self.guesses[epoch][n] for n in places])
 
     def _scores(self, epoch: int, places: Collection[int]) -> list[list[float]]:
         sets, head = [list[float]() for _ in self._data.parts], self._run.head_class
@@ -88,9 +107,9 @@ class CrossValidation:
         """Each question's answer, at the epoch and with the calibration that the other folds give."""
         chosen: dict[int, Guess] = {}
         for fold in range(self._count):
-            others = [place for place, own in enumerate(self._fold_of) if own != fold]
-            guesses = self.guesses[self._best_epoch(others)]
-            calibrations = fit_calibrations([self.questions[n] for n in others], [guesses[n] for n in others])
+            others = [place for place in self._telling if self._fold_of[place] != fold]
+            epoch = self._best_epoch(others)
+            guesses, calibrations = self.guesses[epoch], self.calibrations(epoch, others)
             for place in (place for place, own in enumerate(self._fold_of) if own == fold):
                 guess, calibration = guesses[place], calibrations.get(self.questions[place].form, Calibration())
                 [top] = calibration.apply([Candidate(guess.answer, guess.probability)])
@@ -121,7 +140,7 @@ def held_out_predictions(run: Run, corpus: Corpus) -> Sequence[Prediction] | Non
     guesses = [stored.get(_key(corpus, question)) for question in questions]
     new = [question for question, guess in zip(questions, guesses, strict=True) if guess is None]
     if new and corpus.manifest.ref in run.datasets:
-        raise ReelError(
+        raise OutdatedFolds(
             f"{len(new):,} questions of {corpus.dataset.name} or their videos have changed since the folds of "
             f"{run.folder} answered them, such as {new[0].text[:60]!r} about {new[0].video}. Train again with --folds. "
             "With --split test, the run's own model is scored, which has seen those videos."

@@ -40,6 +40,9 @@ class Validation:
     def margin(self) -> float:
         return standard_error(self._scores(self.guesses[0]))
 
+    def calibrations(self, epoch: int) -> dict[str, Calibration]:
+        return fit_calibrations(self.questions, self.guesses[epoch])
+
     def _scores(self, guesses: Sequence[Guess]) -> list[list[float]]:
         remaining = iter(guesses)
         return [[question_score(type(self._head), q, next(remaining)) for q in questions] for questions in self._sets]
