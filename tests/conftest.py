@@ -1,9 +1,12 @@
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +30,14 @@ def forget_plugins():
 def no_plugins_left():
     yield
     forget_plugins()
+
+
+@pytest.fixture
+def usual_handlers():
+    """A shell makes its background jobs ignore Ctrl-C, and nohup ignores SIGHUP."""
+    before = {number: signal.signal(number, handler) for number, handler in SIGNALS.items()}
+    yield
+    assert {number: signal.signal(number, handler) for number, handler in before.items()} == SIGNALS
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from reelqa.train.data.folds import in_folds
 from reelqa.train.data.training_data import TrainingData
 from reelqa.train.engine.step import Stepper
 
+pytestmark = pytest.mark.usefixtures("usual_handlers")
 HEADS = {"diffusion": ("diffusion", "default"), "paper": ("diffusion", "paper"), "gpt2": ("gpt2", "default")}
 HEADS["gated"] = "gated", "default"
 RENAMED = {"circle": "happy", "square": "sad", "triangle": "calm"}

@@ -186,7 +186,7 @@ def test_a_head_that_cannot_learn_options_says_so(choices, tmp_path):
         train("gated", out=tmp_path / "run", cache=choices)
 
 
-def test_it_resumes_exactly_and_trains_on_two_ranks(choices, roberta, tmp_path, monkeypatch):
+def test_it_resumes_exactly_and_trains_on_two_ranks(choices, roberta, tmp_path, monkeypatch, usual_handlers):
     small = {
         "cache": choices,
         "settings": FAST | {"language_model": roberta, "width": 32, "epochs": 2},

@@ -67,7 +67,7 @@ def steps(monkeypatch):
         ("diffusion", {"similarity": True}, {}, "whose model is known"),
         ("diffusion", {"backbone_rate": 0.5, "frozen_layers": 2}, {}, "no effect with every layer frozen"),
         ("diffusion", {"intensity": False, "intensity_scale": 2}, {}, "no effect with intensity=false"),
-        ("diffusion", {"rows": "clip:32"}, {}, "follows from the features, and is clip:16"),
+        ("diffusion", {"rows": "clip:32"}, {}, "follows from the questions and features, and is clip:16"),
         ("diffusion", {"frames": 17}, {}, "more than the 16 rows"),
         ("diffusion", {"frames": 4, "blind": True}, {}, "no effect with --blind"),
         ("gpt2", {"frames": 4, "blind": True}, {}, "no effect without features"),

@@ -41,7 +41,7 @@ def forms(tmp_path_factory):
     folder, frames = tmp_path_factory.mktemp("forms"), numbered(60)
     return {
         write_video(folder / "a.mp4", frames, rate=RATE): RATE,
-        write_video(folder / "a.avi", frames, "mpeg4", rate=RATE, options={"qscale": "2", "bf": "2"}): RATE,
+        write_video(folder / "a.avi", frames, "mpeg4", rate=RATE, options={"qmin": "2", "qmax": "2", "bf": "2"}): RATE,
         write_gif(folder / "a.gif", frames, 1000 // RATE): RATE,
         write_folder(folder / "frames", frames): 3,
     }

@@ -26,18 +26,10 @@ from reelqa.train.engine.weights import CHECKPOINT, load_notes
 from reelqa.train.heads.diffusion.head import DiffusionHead
 from reelqa.train.heads.language.causal import CausalLanguageModel
 
-SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL, signal.SIGHUP: signal.SIG_DFL}
+pytestmark = pytest.mark.usefixtures("usual_handlers")
 STORED = Path(__file__).with_name("format-1")
 FORWARD, PREDICT = DiffusionHead.forward, DiffusionHead.predict
 forking = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="forks with torch loaded")
-
-
-@pytest.fixture(autouse=True)
-def usual_handlers():
-    """A shell makes its background jobs ignore Ctrl-C, and nohup ignores SIGHUP."""
-    before = {number: signal.signal(number, handler) for number, handler in SIGNALS.items()}
-    yield
-    assert {number: signal.signal(number, handler) for number, handler in before.items()} == SIGNALS
 
 
 @pytest.fixture(scope="module")
