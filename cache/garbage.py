@@ -81,7 +81,8 @@ def survey(cache: FeatureCache) -> tuple[list[Garbage], list[str]]:
     spare += (item for manifest in manifests if manifest.folder not in doubtful for item in _spare_parts(manifest))
     spare += ((path, "set aside as damaged") for path in cache.path.glob(f"features/*/*{SET_ASIDE}"))
     spare += ((path, "made by `predict --videos`") for path in cache.path.glob(f"{LOOSE}/features/*/*.h5"))
-    for pattern in f"**/features/*/.*{TEMPORARY}", f"datasets/*/*/.*{TEMPORARY}", "writers/*":
+    unfinished = (f"{folder}/.*{TEMPORARY}" for folder in ("features/*", f"{LOOSE}/features/*", "datasets/*/*"))
+    for pattern in *unfinished, "writers/*":
         spare += ((path, "left by a killed writer") for path in cache.path.glob(pattern) if not is_fresh(path))
     return spare, doubts
 

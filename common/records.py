@@ -180,7 +180,7 @@ def with_spans(videos: Mapping[str, Clip], questions: Iterable[Question]) -> dic
     """The videos, and each distinct span of them that a question is about."""
     asked = dict.fromkeys((q.video, q.span) for q in questions if q.span and q.video in videos)
     spans = {span.clip_id(video): videos[video].during(span) for video, span in asked}
-    for id in spans.keys() & videos.keys():
+    if id := min(spans.keys() & videos.keys(), default=None):
         raise ReelError(f"{videos[id].path} is named like a span of {spans[id].path}: rename it")
     return {**videos, **spans}
 

@@ -40,8 +40,18 @@ def predict(
 ) -> list[dict[str, Any]]:
     """As `reelqa.train.predict`. With `videos`, the questions are about those in that folder, at any depth."""
     if videos is None:
-        shared: Any = {"format": format, "device": device, "decoding": decoding, "skip_missing": skip_missing}
-        return train.predict(run, questions, out, cache=cache, dataset=dataset, split=split, **shared)
+        return train.predict(
+            run,
+            questions,
+            out,
+            cache=cache,
+            dataset=dataset,
+            split=split,
+            format=format,
+            device=device,
+            decoding=decoding,
+            skip_missing=skip_missing,
+        )
     if questions is None or split or dataset:
         raise ReelError("--videos goes with a file of questions, and with neither --dataset nor --split")
     writer_for(target := Path(out) if out else None, format)

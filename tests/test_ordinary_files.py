@@ -10,9 +10,10 @@ import openpyxl
 import pysubs2
 import pytest
 from test_datasets import SCENE, drama_files, write
-from test_question_files import HEAD, HEADER, SAID, SRT, read, workbook
+from test_question_files import HEAD, HEADER, SAID, SRT, read, read_questions, workbook
 
-from reelqa.common.datasets import check_dataset, clip_beside, read_dataset, read_people, read_questions, read_subtitles
+from reelqa.common.datasets import check_dataset, clip_beside, read_dataset, read_people, read_subtitles
+from reelqa.common.datasets.questions import read_to_answer
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Box, Subtitle, is_correct
 
@@ -293,5 +294,6 @@ def test_every_column_that_is_not_read_is_named(tmp_path):
 
 
 def test_a_file_to_predict_has_its_unread_columns_named(tmp_path, capsys):
-    read(tmp_path / "q.csv", "video,question,hint\nb,why,look left")
+    write(tmp_path, {"q.csv": "video,question,hint\nb,why,look left"})
+    read_to_answer(tmp_path / "q.csv", lambda name, where: name, ["open"])
     assert "q.csv: hint." in capsys.readouterr().err

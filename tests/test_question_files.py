@@ -13,8 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_datasets import write
 
-from reelqa.common.datasets import clip_beside, read_dataset, read_people, read_questions, read_subtitles
+from reelqa.common.datasets import clip_beside, read_dataset, read_people, read_subtitles
+from reelqa.common.datasets.questions import ASKED, as_test, in_lower_case
 from reelqa.common.datasets.splits import hold_out
+from reelqa.common.datasets.tables import read_rows
+from reelqa.common.datasets.videos import VideoNames
 from reelqa.common.errors import ReelError
 from reelqa.common.records import SPLITS, Box, Clip, Person, Question, Subtitle
 
@@ -39,6 +42,12 @@ def workbook(**sheets):
             sheet.append(row)
     book.save(file := io.BytesIO())
     return file.getvalue()
+
+
+def read_questions(path, clips):
+    """One file alone, with its answers."""
+    rows = read_rows(path, ASKED.without("split"), [])
+    return in_lower_case(as_test(path, rows, VideoNames(clips).find))[0]
 
 
 def read(path, content):

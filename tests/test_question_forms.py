@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from test_datasets import SCENE, drama_files, write
-from test_question_files import seeded, table, workbook
+from test_question_files import read_questions, seeded, table, workbook
 
-from reelqa.common.datasets import check_dataset, read_dataset, read_questions
+from reelqa.common.datasets import check_dataset, read_dataset
 from reelqa.common.errors import ReelError
 from reelqa.common.records import Span
 

@@ -65,7 +65,8 @@ def _workbook(rows: Rows) -> bytes:
     grid = _grid(rows)
     if len(grid) > SHEET_ROWS:
         raise ReelError(f"a sheet holds {SHEET_ROWS - 1:,} answers, and there are {len(rows):,}: write them to .csv")
-    for text in (value for row in grid for value in row if isinstance(value, str) and len(value) > CELL_CHARS):
+    too_long = (value for row in grid for value in row if isinstance(value, str) and len(value) > CELL_CHARS)
+    if text := next(too_long, None):
         raise ReelError(f"{text[:40]!r}... has more characters than a cell holds, {CELL_CHARS:,}: write to .csv")
     book = Workbook(write_only=True)
     sheet = book.create_sheet("answers")

@@ -82,7 +82,7 @@ def train(
     with stopping_like_ctrl_c(), joined(where), ExitStack() as held:
         earlier = on_first(lambda: _earlier_run(folder, head, resume))
         if earlier:
-            require_same_task(earlier, head, recipe, request.datasets, features, folds, request.origin, store)
+            require_same_task(earlier, request, store)
             config = resumed_config(earlier, request.given, store)
             if earlier.history is not None:
                 return on_first(lambda: _finished_already(earlier, skip_missing))
@@ -247,7 +247,9 @@ def _complete(
 
 
 def _suggest_folds(run: Run, data: TrainingData) -> None:
-    for corpus, _, _ in () if run.folds else data.parts:
+    if run.folds:
+        return
+    for corpus, _, _ in data.parts:
         if suggestion := too_small_to_score(corpus.dataset.questions):
             note(f"{corpus.dataset.name}: {suggestion}")
 

@@ -20,7 +20,6 @@ from .msvd import Msvd
 from .nextqa import NextQa, NextQaChoice
 from .own import OwnSet
 from .people import read_people
-from .questions import read_questions
 from .reader import EmptyFolder, Reader
 from .side_files import clip_beside
 from .subtitles import read_subtitles
@@ -40,7 +39,6 @@ __all__ = [
     "layout",
     "read_dataset",
     "read_people",
-    "read_questions",
     "read_subtitles",
     "reader_of",
     "relatives",

@@ -114,11 +114,16 @@ def _options(words: Sequence[str]) -> Meanings:
     return _in_a_row(labels, OPTION) | dict.fromkeys(listed, OPTIONS)
 
 
+def label_series(count: int) -> tuple[list[str], list[str], list[str]]:
+    """The ways to label so many things: from 0, from 1, and from a."""
+    numbers = list(map(str, range(count + 1)))
+    return numbers[:-1], numbers[1:], list(ascii_lowercase[:count])
+
+
 def _in_a_row(labels: dict[str, str], name: str) -> Meanings:
     """The columns' names in their order, if their labels count up from 0, 1 or a."""
     plain = {word: str(int(label)) if label.isdecimal() else label for word, label in labels.items()}
-    count = len(plain)
-    for series in list(map(str, range(count))), list(map(str, range(1, count + 1))), list(ascii_lowercase[:count]):
+    for series in label_series(len(plain)):
         if set(series) == set(plain.values()):
             return {word: name + plain[word] for word in sorted(plain, key=lambda word: series.index(plain[word]))}
     return dict.fromkeys(labels, TWO_SETS)

@@ -1,6 +1,5 @@
 """A question's options, and which of them an answer means: by its text, its letter or its number."""
 
-import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from reelqa.common.limits import MAX_OPTIONS, MAX_QUESTION_CHARS
 from reelqa.common.records import answer_key
 
 from .files import tidy
-from .headings import OFFER, OFFERS, OPTION, OPTIONS
+from .headings import OFFER, OFFERS, OPTION, OPTIONS, label_series
 from .lists import labelled_items
 
 LABELLED = re.compile(r"\(?([a-z]|\d\d?)[).:]\s+(.+)", re.I)  # B. the dog
@@ -44,14 +43,9 @@ def read_options(row: Mapping[str, Any], where: str) -> Options:
         _check(texts, where)
         prefixed = [match for text in texts if (match := LABELLED.fullmatch(text))]
         own_labels = [match[1].lower() for match in prefixed]
-        if len(prefixed) == len(texts) and _count_up(own_labels):
+        if len(prefixed) == len(texts) and own_labels in label_series(len(texts)):
             labels, texts = own_labels, [match[2] for match in prefixed]
     return Options(tuple(texts), tuple(labels))
-
-
-def _count_up(labels: list[str]) -> bool:
-    numbers = list(map(str, range(len(labels) + 1)))
-    return labels in (numbers[:-1], numbers[1:], list(ascii_lowercase[: len(labels)]))
 
 
 def _check(texts: list[str], where: str) -> None:
@@ -160,8 +154,9 @@ def _chance_of_all_texts(marks: list[Mark], ways: list[str]) -> float:
     """That answers which name their options in another of these ways would each happen to be an option's text."""
 
     def chance(way: str, texts: Sequence[str]) -> float:
-        labels = ascii_lowercase if way == LETTER else map(str, itertools.count(int(way == FROM_1)))
-        return sum(_place_of(label, texts) is not None for label in itertools.islice(labels, len(texts))) / len(texts)
+        from_0, from_1, letters = label_series(len(texts))
+        labels = {FROM_0: from_0, FROM_1: from_1, LETTER: letters}[way]
+        return sum(_place_of(label, texts) is not None for label in labels) / len(texts)
 
     return max((math.prod(chance(way, mark.options.texts) for mark in marks) for way in ways if way != TEXT), default=1)
 

@@ -10,7 +10,7 @@ from unicodedata import normalize
 from reelqa.common.errors import ReelError
 from reelqa.common.limits import check_question
 from reelqa.common.progress import note
-from reelqa.common.records import Clip, Question, answer_key, normalise_answer
+from reelqa.common.records import Question, answer_key, normalise_answer
 
 from .check import forms_read
 from .columns import Columns, Unsupported, unread_notes
@@ -21,7 +21,7 @@ from .options import AnswerKey, Mark, Options, offers_as_options, read_options
 from .splits import split_named
 from .tables import Row, read_rows
 from .times import SIDES, read_spans
-from .videos import VideoNames, plain_number
+from .videos import plain_number
 
 HEADINGS = {
     "video": "gifname video videopath videofile videofilename filename videoname videoid clip clippath clipfile "
@@ -182,22 +182,10 @@ def _with_unique_ids(questions: list[Question]) -> list[Question]:
     return [question._replace(id=id) for question, id in zip(questions, ids, strict=True)]
 
 
-def read_questions(path: Path, videos: Mapping[str, Clip] | Callable[[str, str], str | None]) -> list[Question]:
-    """One file of questions, as the test split. A video that is not found keeps its name.
-
-    `videos` are clips, or a function that finds one as `VideoNames.find` does.
-    """
-    unread: list[str] = []
-    questions = _as_test(path, read_rows(path, ASKED.without("split"), unread), videos)
-    for text in unread_notes(path, unread):
-        note(text)
-    return in_lower_case(questions)[0]
-
-
 def read_to_answer(
     path: Path, find: Callable[[str, str], str | None], forms: Collection[str]
 ) -> tuple[list[Question], list[dict[str, Any]]]:
-    """As `read_questions`, but blind to any answers. It also gives the rows, each with all of its "cells".
+    """One file of questions, as the test split and blind to any answers, and its rows with all of their "cells".
 
     `forms` are those of the questions that the run has learned, which tell what a column such as answer1 holds.
     """
@@ -207,16 +195,14 @@ def read_to_answer(
     settled = _with_offers_settled(rows, AnswerKey(offers_are_options=expects_options))
     hidden = (*ANSWER_NAMES, OFFER, OFFERS)
     blind = ((where, {name: row[name] for name in row if not name.startswith(hidden)}) for where, row in settled)
-    questions = _as_test(path, blind, find)
+    questions = as_test(path, blind, find)
     for text in *unread_notes(path, unread), *forms_read(questions):
         note(text)
     return questions, [row for _, row in rows]
 
 
-def _as_test(
-    path: Path, rows: Iterable[Row], videos: Mapping[str, Clip] | Callable[[str, str], str | None]
-) -> list[Question]:
-    find = videos if callable(videos) else VideoNames(videos).find
+def as_test(path: Path, rows: Iterable[Row], find: Callable[[str, str], str | None]) -> list[Question]:
+    """A video that is not found keeps its name."""
     if questions := make_questions(rows, "test", lambda name, where: find(name, where) or name):
         return questions
     raise ReelError(f"{path}: the file holds no questions")

@@ -1,6 +1,6 @@
 """Which run `--resume` goes on with, and what the command may change in it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from reelqa.cache.naming import sets_named
 from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError
 from reelqa.train.engine.checkpoints import finished_epochs
+from reelqa.train.planning import Request
 
 from .record import Run
 
@@ -26,25 +27,18 @@ def latest_unfinished(head: str | None) -> Path:
     raise ReelError("there is no unfinished run under runs/ to resume. Name its folder with --out.")
 
 
-def require_same_task(
-    run: Run,
-    head: str | None,
-    recipe: str | None,
-    datasets: Sequence[str],
-    features: Sequence[str],
-    folds: int | None,
-    origin: Run | None,
-    cache: FeatureCache,
-) -> None:
-    clashes = [own for own, asked in ((run.head, head), (run.recipe, recipe)) if asked not in (None, own)]
+def require_same_task(run: Run, request: Request, cache: FeatureCache) -> None:
+    datasets, origin = request.datasets, request.origin
+    pairs = (run.head, request.head), (run.recipe, request.recipe)
+    clashes = [own for own, asked in pairs if asked not in (None, own)]
     if datasets and [name.partition("@")[0] for name in datasets] != [ref.partition("@")[0] for ref in run.datasets]:
         clashes.append(",".join(run.datasets))
-    if folds not in (None, run.folds):
+    if request.folds and request.folds != run.folds:
         clashes.append(f"--folds {run.folds}" if run.folds else "no --folds")
     if origin and origin.model_digest != (run.began_from or {}).get("model_digest"):
         clashes.append(f"--from {run.began_from['folder']}" if run.began_from else "no --from")
     own_ids, sets = {spec.id for spec in run.features}, cache.feature_sets()
-    meant = ({found.spec.id for found in sets_named(sets, name)} for name in features if name not in run.specs)
+    meant = ({found.spec.id for found in sets_named(sets, name)} for name in request.features if name not in run.specs)
     if any(map(own_ids.isdisjoint, meant)):
         clashes.append(",".join(spec.id for spec in run.features) or "no features")
     if clashes:

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -36,11 +36,11 @@ class EvalTask:
     @classmethod
     def of(cls, run: Run, corpus: Corpus, split: str | None, decoding: str | None) -> Self:
         """By default the folds, where the run was cross-validated on these questions; else test; else val."""
-        has_folds = split in (None, FOLDS) and held_out_predictions(run, corpus) is not None
-        if has_folds and run.decoding(decoding) != run.decoding(None):
+        task = cls(run, corpus, split or FOLDS, run.decoding(decoding))
+        if task.held_out and task.decoding != run.decoding(None):
             raise ReelError(f"the folds of {run.folder} were scored with {run.decoding(None)} decoding, and no other")
-        split = FOLDS if has_folds else split or ("test" if corpus.labelled("test") else "val")
-        task = cls(run, corpus, split, run.decoding(decoding))
+        if not (split or task.held_out):
+            task = replace(task, split="test" if corpus.labelled("test") else "val")
         if not task.questions:
             name = corpus.dataset.name
             raise ReelError(f"{name} has no {task.split} questions with answers. `reelqa predict` needs none.")
