@@ -1,11 +1,10 @@
 """The command line. Each command is a thin call of a public function, imported late so that --help is instant."""
 
+import csv
 import json
 import signal
 import sys
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +74,15 @@ def assignments(context: click.Context, parameter: click.Parameter, texts: tuple
     return values
 
 
+def grid(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[str]]:
+    """A value that has commas of its own stands in double quotes."""
+    lists = assignments(context, parameter, texts)
+    rows = {
+        name: next(csv.reader([" ".join(text.splitlines())], skipinitialspace=True)) for name, text in lists.items()
+    }
+    return {name: [value.strip() for value in row if value.strip()] for name, row in rows.items()}
+
+
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
@@ -107,7 +115,6 @@ source_options = options(click.option("--dataset", required=True, help=DATASETS)
 training_options = options(
     click.option("--features", callback=commas, help="Kinds (clip,i3d,boxes), or ids or models from `cache ls`."),
     click.option("--epochs", type=int),
-    click.option("--seed", type=int),
     click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", callback=assignments, help="Any setting."),
     click.option("--config", type=PATH, help="A TOML file of settings. Flags win over it."),
     skip_option,
@@ -213,20 +220,53 @@ def extract(**given: Any) -> None:
 @click.option("--blind", is_flag=True, default=None, help="The question-only baseline.")
 @click.option("--resume", is_flag=True, help="Continue the run in --out, or the latest unfinished one.")
 @click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
+@click.option("--seed", callback=commas, help="One, or several with commas for a run each.")
+@click.option(
+    "--sweep", "grid", multiple=True, metavar="KEY=A,B", callback=grid, help="A setting, features, head or recipe."
+)
 @training_options
-def train(**given: Any) -> None:
-    """Train a head from the cache, and print its scores."""
+def train(seed: list[str], grid: dict[str, list[str]], **given: Any) -> None:
+    """Train a head from the cache, and print its scores. A grid of seeds and settings resumes when run again."""
+    if grid or len(seed) > 1:
+        train_grid(seed, grid, given)
+    else:
+        train_one(given | {"seed": seed[0] if seed else None})
+
+
+def train_grid(seeds: list[str], grid: dict[str, list[str]], given: dict[str, Any]) -> None:
+    from reelqa.cache import FeatureCache
+    from reelqa.cache.advice import command
+    from reelqa.common.ranks import current_rank
+    from reelqa.extract import sample_frames
+    from reelqa.train import compare, sweep
+    from reelqa.train.parallel import joined
+
+    for name in *grid, *["seed"] * bool(seeds):
+        if name in given["changes"] or (name in ("epochs", "inputs", "blind") and given[name] is not None):
+            raise click.UsageError(f"{name} is given both as one value and as a list: leave one out")
+    settings, place = gather_settings(given), {"cache": given["cache"], "device": given["device"]}
+    with joined(given["device"]):
+        done = sweep(grid=grid, seeds=seeds, settings=settings, **given)
+        scores = compare(done.chosen.runs, frames=sample_frames, **place)
+    if current_rank().number == 0:
+        if len(done.trials) > 1:
+            click.echo(f"{done}\n\nThe chosen setting's scores:")
+        click.echo(f"{scores}\n\nNext: {command(FeatureCache(given['cache']).path, 'compare', done.folder)}")
+
+
+def train_one(given: dict[str, Any]) -> None:
     from reelqa.cache import FeatureCache
     from reelqa.cache.advice import command, plugin_reminder
-    from reelqa.common.device import pick_device
     from reelqa.common.ranks import current_rank
     from reelqa.train import train
     from reelqa.train.parallel import joined
 
     settings = gather_settings(given)
-    with joined(pick_device(given["device"], current_rank().local)):
+    with joined(given["device"]):
         run = train(settings=settings, **given)
-        metrics = show_scores(run.folder, cache=given["cache"], device=given["device"], model_metrics=False)
+        metrics = show_scores(
+            run.folder, cache=given["cache"], device=given["device"], model_metrics=False, hurried=True
+        )
     if current_rank().number == 0:
         cache = FeatureCache(given["cache"]).path
         click.echo(f'Next: {command(cache, "ask", run.folder)} VIDEO "QUESTION"')
@@ -254,21 +294,22 @@ def evaluate(**given: Any) -> None:
 @click.option("--end", help="Likewise.  [default: the video's end]")
 @click.option("--subtitles", type=PATH, help="SRT or WebVTT, for a gpt2 run.")
 @click.option("--metadata", type=PATH, help="A table of people and boxes, for a gpt2 run.")
-@click.option("--plot", type=PATH, help="Draw the last question's denoising steps to this PNG, SVG or PDF.")
+@click.option("--plot", type=PATH, help="Draw the last answer's evidence and steps to this PNG, SVG or PDF.")
 @options(decoding_option, json_option)
 def ask(video: str, questions: tuple[str, ...], plot: Path | None, as_json: bool, **given: Any) -> None:
     """Answer questions about a video file, a folder of frames or a cached video's id."""
-    asked = {name: given.pop(name) for name in ("candidates", "subtitles", "metadata", "decoding")}
+    asked = {name: given.pop(name) for name in ("candidates", "subtitles", "metadata")}
     asked["candidates"] += given.pop("options")
     span = {name: given.pop(name) for name in ("start", "end")}
+    decoding = given.pop("decoding")
     answerer = load_answerer(**given)
-    answers = answerer.ask_many(video, questions, **asked, **span)
+    answers = answerer.ask_many(video, questions, decoding=decoding, **asked, **span)
     click.echo(json.dumps([a.as_json() for a in answers], indent=1) if as_json else "\n".join(map(str, answers)))
     if plot:
         from reelqa.infer.plot import plot_trace, save_plot
 
-        trace = answerer.explain(video, questions[-1], asked["candidates"], **span)
-        save_plot(plot_trace(questions[-1], trace, answerer.frames(video, **span)), plot)
+        explanation = answerer.explain(video, answers[-1], **asked, **span)
+        save_plot(plot_trace(questions[-1], explanation, answerer.frames(video, **span)), plot)
 
 
 @main.command()
@@ -293,13 +334,45 @@ def predict(**given: Any) -> None:
 
 @main.command()
 @click.argument("runs", nargs=-1, required=True, type=PATH)
+@click.option("--format", type=click.Choice(["markdown", "csv", "json", "latex"]), default="markdown")
+@click.option("--diff", type=PATH, metavar="FILE", help="A new .jsonl, .csv or .xlsx file: where two runs part.")
 @options(split_option, other_dataset, decoding_option, skip_option, cache_option, device_option)
-def compare(**given: Any) -> None:
-    """Compare runs, with intervals and paired differences from the first."""
+def compare(format: str, **given: Any) -> None:
+    """Compare runs, with intervals and paired differences from the first. A folder stands for all that it holds."""
     from reelqa.extract import sample_frames
     from reelqa.train import compare
 
-    click.echo(compare(frames=sample_frames, **given))
+    comparison = compare(frames=sample_frames, **given)
+    click.echo(comparison.text(format))
+    if format == "csv" and comparison.notes:  # which has no place for them
+        note("\n".join(comparison.notes))
+
+
+@main.command()
+@click.argument("predictions", type=PATH)
+@source_options
+@click.option("--split", type=click.Choice(["train", "val", "test"]), help="[default: test, else val]")
+@click.option("--out", type=PATH, required=True, help="A new folder, which `compare` takes like a run.")
+@click.option("--model-metrics", is_flag=True, help="For sentences, also BERTScore and BLEURT.")
+@options(cache_option, device_option)
+def score(**given: Any) -> None:
+    """Score another system's predictions: a table with the columns id and prediction."""
+    from reelqa.extract import sample_frames
+    from reelqa.train import score
+    from reelqa.train.scoring.figures import describe
+
+    click.echo(f"{describe(score(frames=sample_frames, **given))}\n\nReport: {given['out'] / 'report.html'}")
+
+
+@main.command()
+@click.argument("folder", type=PATH, default="runs")
+@json_option
+def runs(folder: Path, as_json: bool) -> None:
+    """List the runs below a folder, by default runs/, with their scores and the settings that differ."""
+    from reelqa.train.listing import describe_runs, list_runs
+
+    found = list_runs(folder)
+    click.echo(json.dumps(found, indent=1) if as_json else describe_runs(found))
 
 
 @main.command()
@@ -307,6 +380,7 @@ def compare(**given: Any) -> None:
 @cached_dataset
 @click.option("--out", type=PATH, help="The folder for the rows' runs.  [default: runs/DATASET-PAPER-tables]")
 @click.option("--only", callback=commas, help="For diffans, some of design,diffusion,scale,steps,alpha,blocks.")
+@click.option("--seed", type=int)
 @training_options
 def tables(**given: Any) -> None:
     """Run a paper's ablation tables. Run it again to resume."""
@@ -320,16 +394,15 @@ def tables(**given: Any) -> None:
 @answerer_options
 @click.option("--port", type=click.IntRange(1, 65535), help="[default: the first free one from 7860]")
 def serve(port: int | None, **given: Any) -> None:
-    """Answer in a web page, on this machine only."""
+    """Answer in a web page and as JSON, on this machine only."""
     from reelqa.infer.page import serve
 
     page = serve(load_answerer(**given), port)
     try:
         click.echo(f"Open {page.local_url} (Ctrl-C stops it)")
-        with suppress(KeyboardInterrupt):
-            threading.Event().wait()
+        page.block_thread()
     finally:
-        page.close(verbose=False)  # which deletes the uploads
+        page.close()
 
 
 @main.command()

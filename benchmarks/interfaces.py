@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 from harness import CLI, Row, Setup, run_command, seconds
 from made_up import make_cache, roberta_base
+from pages import in_the_page
 
 from reelqa.cache import FeatureCache, feature_set
 
@@ -79,13 +80,11 @@ def shards(setup: Setup):
 
 
 def asking(setup: Setup):
-    from gradio_client import Client, handle_file
     from materials import TINY_VIT, random_clip
 
     from reelqa.extract import extract
     from reelqa.infer import Answerer
     from reelqa.infer.drawing import draw_set
-    from reelqa.infer.page import serve
     from reelqa.train import train
 
     data, cache = setup.work / "shapes", setup.work / "shapes-cache"
@@ -101,11 +100,7 @@ def asking(setup: Setup):
         answerer = Answerer.load(run, setup.device)
         took = seconds(lambda answerer=answerer: answerer.ask(video, next(questions)), repeats=9)
         yield Row(name=f"a further question, {recipe} recipe", unit="s", ours=took, target="0.2 s", note=note)
-    page = serve(answerer)
-    client = Client(page.local_url, verbose=False)
-    took = seconds(lambda: client.predict(handle_file(video), next(questions), None, None, api_name="/ask"), repeats=5)
-    page.close()
-    yield Row(name="a further question in the page, with its plot", unit="s", ours=took, note=note)
+    yield from in_the_page(answerer, video, questions, note)
     took, _ = run_command([*CLI, "ask", run.folder, video, next(questions), "--device", setup.device])
     yield Row(name="`ask`, from start to exit", unit="s", ours=took, note=f"{note}, tiny CLIP")
 

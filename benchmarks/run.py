@@ -18,7 +18,7 @@ from reelqa.common.errors import ReelError
 from reelqa.common.hub import model_file
 from reelqa.common.table import table
 
-MODULES = ("training", "interfaces", "extraction", "backbones")
+MODULES = ("training", "interfaces", "pages", "extraction", "backbones")
 
 
 def find(name: str):

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,38 +18,25 @@ from reelqa.common.errors import ReelError
 from reelqa.common.limits import check_question
 from reelqa.common.progress import note
 from reelqa.common.records import Clip, Person, Question, Span
-from reelqa.common.spacing import spread, uniform_indices
+from reelqa.common.spacing import uniform_indices
 from reelqa.extract import Extractor
-from reelqa.extract.decode.frames import chosen_frames
+from reelqa.extract.decode.frames import Frames, chosen_frames
 from reelqa.train import Run
 from reelqa.train.answers import calibrated, lacking_inputs, run_corpus
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.videos import SIDE_INPUTS, Videos
 from reelqa.train.heads.answering import as_shown
-from reelqa.train.heads.base import Candidate, Trace
+from reelqa.train.heads.base import Trace
+from reelqa.train.heads.evidence import MOST_FRAMES, frame_evidence, shown_rows
+from reelqa.train.scoring.calibration import Calibration
+
+from .explanation import Answer, Explanation, as_confidences
 
 REMEMBERED_VIDEOS = 16
 OPTIONS = {"subtitles": "--subtitles", "people": "--metadata"}  # that fill each of a clip's fields
 
 Location = Path | str
 Time = float | str | None  # seconds, or m:ss
-
-
-@dataclass(frozen=True)
-class Answer:
-    question: str
-    answer: str
-    confidence: float
-    candidates: list[Candidate]  # the likeliest first, each with its confidence
-    lacking: list[str]  # inputs that the run was trained on, and this video does not have
-    shortened: bool = False  # whether the question, or what the model read of the video, was cut to fit
-
-    def __str__(self) -> str:
-        others = ", ".join(f"{text} {confidence:.0%}" for text, confidence in self.candidates[1:])
-        return f"{self.question}\n  {self.answer}  ({self.confidence:.0%}){f'   next: {others}' if others else ''}"
-
-    def as_json(self) -> dict[str, Any]:
-        return vars(self) | {"candidates": [{"answer": text, "confidence": p} for text, p in self.candidates]}
 
 
 class Subject(NamedTuple):
@@ -121,16 +107,38 @@ class Answerer:
         ]
 
     def explain(
-        self, video: Location, question: str, candidates: Sequence[str] = (), *, start: Time = None, end: Time = None
-    ) -> Trace:
-        """The likeliest answers' probabilities at each denoising step, and the attention on each frame."""
-        if not self.head.explains:
-            raise ReelError(f"{self.run.folder} is a {self.run.head} run, and has no denoising steps to plot")
-        check_question(question, "the question")
+        self,
+        video: Location,
+        question: str | Answer,
+        candidates: Sequence[str] = (),
+        *,
+        subtitles: Location | None = None,
+        metadata: Location | None = None,
+        start: Time = None,
+        end: Time = None,
+    ) -> Explanation:
+        """Each frame's evidence for the answer, and any denoising steps.
+
+        In place of the question, give an answer that `ask` has returned for the same arguments.
+        """
+        inputs: dict[str, Any] = {"subtitles": subtitles, "metadata": metadata, "start": start, "end": end}
+        answer = self.ask(video, question, candidates=candidates, **inputs) if isinstance(question, str) else question
         with self._lock:
-            subject = self._subject(video, make_span(start, end, str(video)))
-            asked, candidates = as_shown(self.head, self._question(subject, question, candidates))
-            return self.head.explain(asked, subject.videos, candidates)
+            subject = self._subject(video, make_span(start, end, str(video)), subtitles, metadata)
+            asked = self._question(subject, answer.question, candidates)
+            evidence = frame_evidence(self.head, asked, subject.videos, answer.answer)
+            steps = self._steps(asked, subject.videos, answer)
+        times = None
+        if evidence and (rows := shown_rows(subject.videos, asked.clip_ids[0])) and _name_frames(subject.videos):
+            times = (rows.times + (asked.span.start if asked.span else 0)).tolist()
+        return Explanation(answer=answer, **steps._asdict(), evidence=evidence, times=times)
+
+    def _steps(self, question: Question, videos: Videos, answer: Answer) -> Trace:
+        if not self.head.explains:
+            return Trace([], [])
+        blank, candidates = as_shown(self.head, question)
+        calibration = Calibration(*self.run.calibration_of(question.form) or ())
+        return as_confidences(self.head.explain(blank, videos, candidates), answer, calibration)
 
     def _question(self, subject: Subject, text: str, options: Sequence[str]) -> Question:
         return self.run.as_asked(
@@ -142,16 +150,21 @@ class Answerer:
 
         None for a cached video whose file is not at hand.
         """
+        frames = self.timed_frames(video, start=start, end=end)
+        return frames.pixels if frames else None
+
+    def timed_frames(self, video: Location, *, start: Time = None, end: Time = None, **inputs: Any) -> Frames | None:
+        """The same, with their times. `inputs` are any `subtitles` and `metadata`."""
         with self._lock:
-            videos, question, path = self._subject(video, make_span(start, end, str(video)))
-            if not path:
-                return None
-            count, indices = videos.frames_shown(question.clip_ids), None
-            kind = next(iter(videos.frame_kinds), None)
-            if kind and not (videos.specs[kind].imported or self.head.config.blind):  # else rows name no frames
-                sources = videos.rows[kind](question.clip_ids[0]).sources
-                indices = tuple(sources[spread(len(sources), count)].tolist())
-            return self._frames(path, count, indices, question.span, stamp(str(path)))
+            return self._shown(self._subject(video, make_span(start, end, str(video)), **inputs))
+
+    def _shown(self, subject: Subject) -> Frames | None:
+        videos, question, path = subject
+        if not path:
+            return None
+        rows = None if self.head.config.blind else shown_rows(videos, question.clip_ids[0])
+        indices = tuple(rows.sources.tolist()) if rows and _name_frames(videos) else None
+        return self._frames(path, len(rows.times) if rows else MOST_FRAMES, indices, question.span, stamp(str(path)))
 
     @property
     def side_files(self) -> list[str]:
@@ -242,9 +255,14 @@ class Answerer:
         return [f"{name} ({OPTIONS[SIDE_INPUTS[name]]})" for name in lacking]
 
 
+def _name_frames(videos: Videos) -> bool:
+    """Whether the shown rows say which frames they are of. Imported ones do not."""
+    return not videos.specs[videos.frame_kinds[0]].imported
+
+
 def _read_frames(
     path: Path, count: int, indices: tuple[int, ...] | None, span: Span | None, version: tuple[int, int]
-) -> np.ndarray:
+) -> Frames:
     """Those at `indices`, or else `count` evenly spaced ones."""
     return chosen_frames(
         path, lambda total: uniform_indices(total, count) if indices is None else np.array(indices), span

@@ -43,7 +43,7 @@ def demo(
     metrics = evaluate(run, cache=cache, device=device, frames=sample_frames)
     answerer = Answerer.load(run, device, cache)
     answers = answerer.ask_many(clip, [SHAPE, FIRST, LAST])
-    save_plot(plot_trace(LAST, answerer.explain(clip, LAST), answerer.frames(clip)), folder / "steps.png")
+    save_plot(plot_trace(LAST, answerer.explain(clip, answers[-1]), answerer.frames(clip)), folder / "steps.png")
     return "\n\n".join(
         [
             describe(metrics),

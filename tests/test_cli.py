@@ -4,10 +4,12 @@ import csv
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+from browsing import report_column
 from click.testing import CliRunner
 from story import make_story
 from tiny_backbones import make_i3d, make_timm
@@ -66,8 +68,10 @@ def test_training_leaves_scores_a_report_and_logs(run):
     assert json.loads((run / "test/metrics.json").read_text())["accuracy"] == 100
     assert len(json.loads((run / "run.json").read_text())["history"]) == 20
     report = (run / "test/report.html").read_text()
-    assert "&lt;img src=x" in report and "<img src=x" not in report
-    assert report.count("data:image/jpeg") == 4 and "http" not in report.replace("http-equiv", "")
+    assert HTML in report_column(run / "test", "question") and "<img src=x" not in report
+    assert report.count("data:image/webp") == 4 and re.findall(r"https?:[^\"]*", report) == [
+        "http://www.w3.org/2000/svg"
+    ]
     assert list((run / "tensorboard").iterdir())
 
 
@@ -103,7 +107,7 @@ def test_compare_pairs_runs_and_averages_seeds(run, tmp_path):
     for seed in 1, 2:
         reelqa("train", "--blind", "--config", "small.toml", "--seed", seed, "--out", tmp_path / str(seed))
     lines = reelqa("compare", tmp_path / "1", tmp_path / "2", run).stdout.splitlines()
-    assert "mean of 2 seeds" in lines[-2] and "25.0 [" in lines[-2]
+    assert "| true  | 2 " in lines[-2] and "25.0 [" in lines[-2]
     assert "100.0 [" in lines[-1] and "[100.0," not in lines[-1] and "+75.0 [" in lines[-1]
 
 

@@ -262,11 +262,11 @@ def test_folds_resume_compare_and_go_out_of_date(here, settings, monkeypatch):
     resumed = train(out="broken", resume=True)
     assert_same(unbroken, resumed)
     assert evaluate(unbroken)["accuracy"] > evaluate(blind)["accuracy"] + 20
-    assert "folds: 96 questions" in compare([blind, unbroken, resumed]) and said(unbroken, "folds") == said(
+    assert "folds: 96 questions" in str(compare([blind, unbroken, resumed])) and said(unbroken, "folds") == said(
         resumed, "folds"
     )
     plain = train(dataset="toy", out="plain", settings=settings)
-    assert "folds: 96 questions" in compare([plain, unbroken], dataset="moods")
+    assert "folds: 96 questions" in str(compare([plain, unbroken], dataset="moods"))
     before, test = evaluate(unbroken)["accuracy"], Path("moods/test.csv")
     test.write_text(test.read_text().replace("red", "pink").replace("green", "pink"))
     assert evaluate(unbroken)["split"] == "folds" and evaluate(unbroken)["accuracy"] < before

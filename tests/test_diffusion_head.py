@@ -125,9 +125,8 @@ def test_attention_with_reused_keys_is_torchs(queries):
     theirs.in_proj_bias.data = torch.cat([ours.query.bias, ours.key_value.bias])
     theirs.out_proj.load_state_dict(ours.out.state_dict())
     x, source, mask = torch.randn(2, queries, 16), torch.randn(2, 5, 16), torch.arange(5) < torch.tensor([[5], [2]])
-    expected, weights = theirs(x, source, source, key_padding_mask=~mask)
+    expected, _ = theirs(x, source, source, key_padding_mask=~mask)
     torch.testing.assert_close(ours(x, ours.memory(source), mask), expected)
-    torch.testing.assert_close(ours.weights(x, ours.memory(source))[0], weights[0])
 
 
 def test_text_embeddings_are_open_clips(clip_model):
@@ -169,7 +168,6 @@ def test_the_trace_ends_at_the_answer(corpus, roberta):
     trace, [prediction] = head.explain(question, corpus.videos), head.predict([question], corpus.videos)
     assert len(trace.probabilities) == 51
     assert (trace.answers[0], trace.probabilities[-1][0]) == pytest.approx(prediction.candidates[0])
-    assert len(trace.attention) == 16 and sum(trace.attention) == pytest.approx(1)
 
 
 def test_the_vocabulary_breaks_ties_whatever_the_order():

@@ -22,7 +22,7 @@ from reelqa.train.heads import HEADS
 ROOT = Path(cli.__file__).parent
 FIRST = [ROOT / "README.md", ROOT / "docs/commands.md"]  # they make the runs that the other pages use
 PAGES = FIRST + sorted(set(ROOT.glob("docs/*.md")) - set(FIRST))
-COMMAND = r"(?:reelqa|cli\.py) ((?:extract|train|evaluate|ask|predict|compare|tables|serve|demo|cache|data)\b[^`#\n]*)"
+COMMAND = rf"(?:reelqa|cli\.py) ((?:{'|'.join(cli.main.commands)})\b[^`#>\n]*)"
 
 
 def blocks(page, language):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from browsing import report_text
 from click.testing import CliRunner
 from toy import FAST, SPEC, make_toy, store, write_questions
 
@@ -21,19 +22,12 @@ from reelqa.common.records import Question
 from reelqa.train import Run, compare, evaluate, tables, train
 from reelqa.train.answers import run_corpus
 from reelqa.train.data.training_set import TrainingSet
-from reelqa.train.scoring import report
 from reelqa.train.scoring.figures import describe
 from reelqa.train.scoring.scores import overlap
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 SIZES = (12, 4, 8)
 COLOUR = "what colour is it"
-
-
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    """Drawing them takes longer than all else here."""
-    monkeypatch.setattr(report, "_curves", lambda history: "")
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +83,9 @@ def copies(folder, features, videos, name="other", spec=SPEC):
 
 
 def cells(text):
-    header, _, *lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", text, re.M))
+    header, _, *lines = (
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", str(text), re.M)
+    )
     return {line[0]: dict(zip(header, line, strict=True)) for line in lines}
 
 
@@ -108,7 +104,7 @@ def test_a_clean_test_split_has_no_seen_videos_and_no_caveat(features):
     metrics = evaluate("run")
     assert (metrics["seen_videos"], metrics["selection_videos"]) == (0, 0)
     assert metrics["accuracy_unseen"] == metrics["accuracy"]
-    for text in describe(metrics), Path("run/test/report.html").read_text(), compare(["run"]):
+    for text in describe(metrics), report_text("run/test"), str(compare(["run"])):
         assert "seen" not in text and "optimistic" not in text
 
 
@@ -119,7 +115,7 @@ def test_training_videos_that_a_new_split_puts_in_test_are_counted_everywhere(fe
     unseen = [row["correct"] for row in rows("run/test") if row["video"].startswith("test")]
     assert (metrics["questions"], metrics["seen_videos"], metrics["accuracy_unseen"]) == (4, 2, 50 * sum(unseen))
     assert read("run/test/metrics.json")["seen_videos"] == 2
-    for text in describe(metrics), Path("run/test/report.html").read_text(), compare(["run"]):
+    for text in describe(metrics), report_text("run/test"), str(compare(["run"])):
         assert "2 of 4" in text and "accuracy on unseen videos" in text
 
 
@@ -141,7 +137,7 @@ def test_a_scene_is_seen_if_any_of_its_shots_is(features):
 
 def test_scores_on_the_videos_that_chose_the_epoch_say_so_under_any_name(features):
     metrics = evaluate("run", "val")
-    for text in describe(metrics), Path("run/val/report.html").read_text(), compare(["run"], "val"):
+    for text in describe(metrics), report_text("run/val"), str(compare(["run"], "val")):
         assert "4 of these 4 videos chose the epoch and fitted the calibration" in text
     copies("other", features, ["val0", "test0"])
     assert "1 of these 2 videos chose the epoch" in describe(evaluate("run", dataset="other"))
@@ -166,7 +162,7 @@ def test_a_run_of_format_1_does_not_claim_to_know_its_videos(stored):
     assert metrics["baselines"]["commonest answer"] > 0
     make_toy(Path("new").resolve(), None, "new", Run.open("default").features[0], sizes=(1, 1, 2))
     assert evaluate("default", dataset="new")["baselines"] == {}
-    assert "baseline" not in Path("default/test-new/report.html").read_text()
+    assert "baseline" not in report_text("default/test-new")
 
 
 def test_tables_refuse_a_row_with_an_earlier_architecture(stored):
@@ -182,7 +178,7 @@ def test_runs_that_may_only_be_read_are_compared_by_their_stored_scores(stored, 
         metrics = read(Path(run, "test/metrics.json"))
         Path(run, "test/metrics.json").write_text(json.dumps(metrics | {"data_digest": None}))
     monkeypatch.setattr("os.access", lambda path, mode: False)
-    assert "stored scores" in compare(["default", "paper"])
+    assert "stored scores" in str(compare(["default", "paper"]))
     assert not Path("default/test/report.html").exists()
 
 
@@ -231,26 +227,28 @@ def test_compare_sets_mean_against_mean_in_any_order(features):
     b = [seeded(f"b{seed}", count, seed=seed, alpha=0.5) for seed, count in enumerate(right["b"])]
     shutil.copytree("b1", "b1-copy")
     orders = [[*a, *b, "b1-copy"], [a[2], "b1-copy", b[1], a[0], b[0], a[1], a[2], f"run/../{a[1]}"]]
-    text, again = map(compare, orders)
+    text, again = (str(compare(order)) for order in orders)
     assert text == again
     spread = {name: statistics.stdev(100 * count / 16 for count in counts) for name, counts in right.items()}
     error = f"{np.sqrt(spread['a'] ** 2 / 3 + spread['b'] ** 2 / 2):.1f}"
-    first, second = cells(text)["mean of 3 seeds, as a0"], cells(text)["mean of 2 seeds, as b0"]
+    first, second = cells(text)["a0, a1, a2"], cells(text)["b0, b1, b1-copy"]
+    assert [(row["alpha"], row["seeds"]) for row in (first, second)] == [("1.0", "3"), ("0.5", "2")]
+    assert second["each seed"] == "31.2, 81.2" and "cuda_graphs" not in first
     assert [first["SD over seeds"], second["SD over seeds"]] == [f"{value:.1f}" for value in spread.values()]
     swapped = cells(compare(orders[0][::-1]))[first["run"]]
-    one, other = (re.findall(r"[-+][\d.]+", row["paired difference from the first mean"]) for row in (second, swapped))
+    one, other = (re.findall(r"[-+][\d.]+", row["paired difference from the first"]) for row in (second, swapped))
     assert float(one[0]) == pytest.approx(100 * (9 - 8) / 16, abs=0.06)
     assert list(map(float, one)) == [-float(other[index]) for index in (0, 2, 1)]
     assert second["its SE over seeds"] == swapped["its SE over seeds"] == error
     assert cells(compare([*a, b[0]]))["b0"]["its SE over seeds"] == "unknown: one seed"
-    assert len({compare(order) for order in itertools.permutations(a)}) == 1
+    assert len({str(compare(order)) for order in itertools.permutations(a)}) == 1
 
 
 def test_an_incidental_setting_parts_runs_that_share_a_seed(features):
     runs = [seeded(f"{kind}-{seed}", seed=seed, precision=kind) for kind in ("fp32", "auto") for seed in (0, 1)]
-    assert [name for name in cells(compare(runs)) if "mean" in name] == [
-        "mean of 2 seeds, as fp32-0",
-        "mean of 2 seeds, as auto-0",
+    assert [(row.name, row.settings) for row in compare(runs).rows] == [
+        ("fp32-0, fp32-1", {"precision": "fp32"}),
+        ("auto-0, auto-1", {"precision": "auto"}),
     ]
 
 
@@ -278,7 +276,7 @@ def test_compare_makes_predictions_again_only_where_they_are_out_of_date(feature
 
 def test_compare_without_the_cache_marks_stored_scores(features):
     as_format_1(f"{seeded('a', right=4)}/test")
-    text = compare(["a", seeded("b", right=8, alpha=0.5)], cache="empty")
+    text = str(compare(["a", seeded("b", right=8, alpha=0.5)], cache="empty"))
     assert cells(text)["b"]["paired difference from the first"].startswith("+25.0")
     assert text.count("stored scores") == 2 and "a: The run has no record" in text
 
@@ -309,7 +307,7 @@ def test_a_data_folder_that_may_not_be_read_does_not_stop_scoring(features, monk
     for name in "stat", "open":  # permissions themselves would not hold for root
         monkeypatch.setattr(os, name, refusing(getattr(os, name)))
     assert evaluate("run", frames=lambda path, count: np.zeros((count, 8, 8, 3), np.uint8))["questions"] == 16
-    assert "data:image/jpeg" not in Path("run/test/report.html").read_text()
+    assert "data:image/webp" not in Path("run/test/report.html").read_text()
 
 
 def test_the_report_shows_the_video_that_was_scored_or_nothing(features):
@@ -326,4 +324,4 @@ def test_the_report_shows_the_video_that_was_scored_or_nothing(features):
     Path("data/test3.mp4").unlink()
     evaluate("run", frames=frames, skip_missing=True)
     page = Path("run/test/report.html").read_text()
-    assert sorted(shown) == ["test0", "test1"] and page.count("data:image/jpeg") == 1
+    assert sorted(shown) == ["test0", "test1"] and page.count("data:image/webp") == 1

@@ -83,7 +83,8 @@ def test_an_explanation_shows_the_very_frames_that_the_head_read(clips, tmp_path
     answerer = Answerer.load(train(out=tmp_path / "run", cache=clips / "16", settings=settings), cache=clips / "16")
     trace, pictures = answerer.explain("f", "what is it"), answerer.frames("f")
     assert np.array_equal(pictures, sample_frames(clips / "data/f.mp4", 46)[shown])
-    assert len(trace.attention) == frames and len(plot_trace("what", trace, pictures).axes) == frames + 1
+    assert len(trace.evidence) == frames and len(plot_trace("what", trace, pictures).axes) == frames + 1
+    assert trace.times == pytest.approx([index / 25 for index in shown])
 
 
 def test_a_new_video_gets_as_many_rows_as_were_imported(clips, tmp_path, roberta, clip_model):

@@ -146,6 +146,7 @@ def test_ask_takes_sentences_as_options(trained, choices, name):
     if name == "diffusion":
         trace = Answerer.load(trained(name), "cpu", choices).explain("test0", "what is shown", words[3:6:2])
         assert trace.answers[0] == said["answer"] and len(trace.probabilities) == 6
+        assert trace.probabilities[-1][0] == said["confidence"]
 
 
 def test_a_split_is_written_in_dramaqas_form(trained, choices, tmp_path):
@@ -159,7 +160,7 @@ def test_a_split_is_written_in_dramaqas_form(trained, choices, tmp_path):
     questions = FeatureCache(cache).manifest().dataset().split("test")
     right = {question.id: question.options.index(question.answer) for question in questions}
     assert json.loads(said).keys() == right.keys() and len(json.loads(said).items() & right.items()) >= 0.9 * len(right)
-    assert "chance is 37.5" in compare([run], cache=cache, dataset="only")
+    assert "chance is 37.5" in str(compare([run], cache=cache, dataset="only"))
 
 
 def test_a_run_that_never_saw_options_ranks_them_as_candidates(tmp_path, roberta):
@@ -258,7 +259,7 @@ def test_counts_are_answered_by_their_mean_from_the_parents_folder_and_features(
     assert metrics["mse"] == metrics["mse_of_mean_count"] == pytest.approx(np.mean(np.square([3, 3, 3, 5, 5])))
     assert max(entry["val"] for entry in run.history) == pytest.approx(-metrics["mse"])
     assert Answerer.load(run).ask("g1", "how often").answer == "4"
-    assert "mean squared error" in compare([run]) and "15.40 [" in compare([run])
+    assert "mean squared error" in (text := str(compare([run]))) and "15.40 [" in text
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

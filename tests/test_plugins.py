@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from browsing import post
 from conftest import forget_plugins
 from text_videos import follow_advice, reelqa
 from tiny_backbones import make_videomae
@@ -25,7 +27,7 @@ from reelqa.common.plugins import load_plugin
 from reelqa.extract import KINDS, extract
 from reelqa.extract.kinds import make_spec
 from reelqa.infer import Answerer
-from reelqa.infer.page import respond
+from reelqa.infer.page import serve
 from reelqa.train import Run, compare, evaluate, train
 from reelqa.train.engine.step import Stepper
 
@@ -99,13 +101,15 @@ def test_the_examples_do_the_whole_job(videomae, roberta, gpt2, monkeypatch):
     assert Run.open("writer").settings["segments"].endswith("ANS,videomae")
     assert "100.0" in command("evaluate", "whole", "--split", "val")
     table = command("compare", "whole", "broken", "diffusion", "writer")
-    assert "mean of 1 seed" in table and "writer (greedy)" in table
+    assert "broken, whole" in table and "writer (greedy)" in table
 
     new = write_clip(Path("new.mp4"), "blue", 999)
     assert json.loads(command("ask", "whole", new, "what colour is it", "--json"))[0]["answer"] == "blue"
     for run in "whole", "diffusion", "writer":
-        answers, picture = respond(Answerer.load(run), str(new), "what colour is it", None, None)
-        assert picture and ("<b>blue</b>" in answers or run == "writer")
+        with closing(serve(Answerer.load(run))) as server:
+            found = post(server, "explain", {"video": new}, question="what colour is it").json()
+        assert len(found["evidence"]) == len(found["frames"]) > 0
+        assert found["answer"]["answer"] == "blue" or run == "writer"
 
     forget_plugins()
     assert "whole needs the head 'gated'" in reelqa("evaluate", "whole", status=1)
@@ -332,13 +336,13 @@ def test_a_head_that_computes_otherwise_is_refused_and_a_harmless_edit_is_not(to
     use("", "")
     accuracy = evaluate(go(0), cache=toy.cache)["accuracy"]
     use("# [B, A]", "# the logits")
-    assert "mean of 2 seeds" in compare(["run0", go(1)], cache=toy.cache)
+    assert list(compare(["run0", go(1)], cache=toy.cache).rows[-1].by_seed) == [0, 1]
     use("state = question\n", "state = 0 + question\n")
     assert evaluate("run0", cache=toy.cache)["accuracy"] == accuracy
     use("state + self.gate", "state - self.gate")
     with pytest.raises(ReelError, match="answers otherwise"):
         evaluate("run0", cache=toy.cache)
-    assert "mean of" not in compare(["run0", go(2)], cache=toy.cache)
+    assert [list(row.by_seed) for row in compare(["run0", go(2)], cache=toy.cache).rows] == [[0], [2]]
 
 
 BARE_HEAD = """

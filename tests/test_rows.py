@@ -13,7 +13,7 @@ from reelqa.common.datasets import read_dataset
 from reelqa.common.errors import ReelError
 from reelqa.train import QuestionDataset, train
 from reelqa.train.answers import run_corpus
-from reelqa.train.heads.diffusion.head import _in_parts
+from reelqa.train.heads.evidence import frame_evidence
 
 SPLITS = {"train": "abcd", "val": "e", "test": "f"}
 
@@ -70,14 +70,7 @@ def test_every_row_of_each_kind_is_read(go, tmp_path, recipe):
             )
     unseen = corpus.usable("val") + corpus.usable("test")
     assert [prediction.shortened for prediction in head.predict(unseen, corpus.videos)] == [False, True]
-    attention = head.explain(questions[0], corpus.videos).attention
-    assert len(attention) == 16 and sum(attention) == pytest.approx(1)
-
-
-def test_attention_on_rows_goes_to_the_frames_that_they_overlap():
-    assert _in_parts(torch.ones(24), 16) == pytest.approx([1 / 16] * 16)
-    assert _in_parts(torch.eye(32)[31], 16) == [0] * 15 + [1]
-    assert _in_parts(torch.eye(24)[1], 16) == [0.5, 0.5] + [0] * 14
+    assert len(frame_evidence(head, questions[0], corpus.videos, questions[0].answer)) == 16
 
 
 def test_imported_rows_past_the_limit_are_refused_until_the_user_thins_them(go, tmp_path):

@@ -41,8 +41,10 @@ def test_scores_by_hand():
     metrics = score(questions, predictions, guesses(training, questions), ["cat", "dog", "man"])
     assert [metrics[name] for name in ("accuracy", "top5", "coverage", "missing_features")] == [25, 50, 75, 1]
     assert metrics["estimates"] == {"classifier": 50, "one_step": 0, "all_steps": 25}
-    assert metrics["by_type"] == {"what": {"accuracy": 50, "questions": 2}, "who": {"accuracy": 0, "questions": 2}}
-    assert metrics["by_level"]["easy"] == {"accuracy": 100, "questions": 1}
+    groups = metrics["by_type"] | metrics["by_level"]
+    figures = {name: (group["accuracy"], group["questions"]) for name, group in groups.items()}
+    assert [figures[name] for name in ("what", "who", "easy")] == [(50, 2), (0, 2), (100, 1)]
+    assert groups["easy"]["interval"] == pytest.approx((2.5, 100), abs=0.7)  # Clopper and Pearson's for 1 of 1
     assert list(metrics["baselines"].values()) == [25, 50]
     assert metrics["calibration_error"] == pytest.approx(0.75 - 1 / 3)
     assert "50.0 / 0.0 / 25.0" in describe(metrics | UNKNOWN_OVERLAP | {"split": "test"})

@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from browsing import report_column
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -171,7 +172,7 @@ def test_from_extraction_to_asking(tmp_path, clip_model, roberta, monkeypatch):
     assert summary.done == 8 and summary.failed == {"test#t=4,5": "the span starts at 4 s, and the video ends at 4 s"}
     run = train(settings=FAST | {"language_model": roberta, "epochs": 1}, skip_missing=True, device="cpu")
     assert evaluate(run, frames=sample_frames)["missing_features"] == 1
-    assert "1 s to 2.5 s" in (run.folder / "test/report.html").read_text()
+    assert [1, 2.5] in report_column(run.folder / "test", "span")
     assert len(QuestionDataset("long")) == 3
 
     answerer, question = Answerer.load(run, "cpu"), "what colour is it"

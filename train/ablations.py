@@ -18,8 +18,7 @@ from .planning import names_by_kind
 from .runs.record import Run
 from .runs.resuming import FREE
 from .runs.seeds import settings_without
-from .scoring.bootstrap import Interval
-from .scoring.figures import MSE, SEEN_COLUMNS, TEXT_METRICS, remarks, seen_cells
+from .scoring.figures import SEEN_COLUMNS, accuracy_of, further_scores, remarks, seen_cells
 from .scoring.task import EvalTask
 from .training import train
 
@@ -142,18 +141,18 @@ def _require_same_questions(first: Run, other: Run) -> None:
 
 
 def _section(title: str, results: dict[str, dict[str, Any]]) -> str:
-    names = {"mse": MSE, **TEXT_METRICS}
-    further = [key for key in names if all(key in metrics for metrics in results.values())]
+    first, *others = map(further_scores, results.values())
+    further = [name for name in first if all(name in other for other in others)]
     any_seen = any(metrics["seen_videos"] for metrics in results.values())
     rows = [
         [
             name,
-            Interval(metrics["accuracy"], *metrics["interval"]).text(),
+            accuracy_of(metrics).text(),
             *(seen_cells(metrics) if any_seen else ()),
-            *(f"{metrics[key]:.{2 if key == 'mse' else 1}f}" for key in further),
+            *map(further_scores(metrics).get, further),
         ]
         for name, metrics in results.items()
     ]
     split = next(iter(results.values()))["split"]
-    header = [title, f"accuracy on {split}", *(SEEN_COLUMNS if any_seen else ()), *map(names.get, further)]
+    header = [title, f"accuracy on {split}", *(SEEN_COLUMNS if any_seen else ()), *further]
     return "\n\n".join([table(header, rows), *remarks(results)])

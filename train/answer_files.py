@@ -52,10 +52,14 @@ def _inert(value: Any) -> Any:
     return "'" * _is_like_a_formula(value) + LATER_FORMULA.sub(r"\g<0>'", value)
 
 
-def _csv(rows: Rows) -> bytes:
+def csv_text(rows: Rows) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(_inert, row) for row in _grid(rows))
-    return text.getvalue().encode("utf-8-sig", "replace")  # without the mark, Excel takes UTF-8 for its own code page
+    return text.getvalue()
+
+
+def _csv(rows: Rows) -> bytes:
+    return csv_text(rows).encode("utf-8-sig", "replace")  # without the mark, Excel takes UTF-8 for its own code page
 
 
 def _workbook(rows: Rows) -> bytes:
@@ -105,5 +109,5 @@ def writer_for(out: Path | None, format: str | None) -> Writer:
         *others, last = by_suffix
         raise ReelError(f"{out}: the output's name must end in {' or '.join(filter(None, [', '.join(others), last]))}")
     if out.exists():
-        raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another --out")
+        raise ReelError(f"{out} exists and is not overwritten: remove it, or choose another name")
     return by_suffix[out.suffix.lower()]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
 from reelqa.common.ranks import Rank, current_rank
 from reelqa.common.signals import Stopped, StopRequest
@@ -18,17 +19,19 @@ R = TypeVar("R")
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def joined(asked: str) -> Iterator[torch.device]:
+    """Yields this rank's device."""
     rank = current_rank()
+    device = pick_device(asked, rank.local)
     if rank.world == 1 or distributed.is_initialized():
-        yield
+        yield device
         return
     if "MASTER_ADDR" not in os.environ:
         raise ReelError(f"this is one of {rank.world} tasks, but MASTER_ADDR is not set: start training with torchrun")
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, rank=rank.number, world_size=rank.world, timeout=timedelta(hours=1))
     try:
-        yield
+        yield device
     finally:
         distributed.destroy_process_group()
 

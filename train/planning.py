@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from reelqa.cache import FeatureCache, FeatureSpec, Manifest
@@ -38,6 +39,39 @@ class Plan(NamedTuple):
     recipe: str
     config: Any
     data: TrainingData
+
+    @property
+    def label(self) -> str:
+        """For a new folder's name."""
+        sets = "+".join(part.corpus.manifest.folder.parent.name for part in self.data.parts)
+        return f"{sets}-{self.head}"
+
+
+def make_request(
+    cache: FeatureCache,
+    *,
+    head: str | None,
+    dataset: str | Sequence[str] | None,
+    features: Sequence[str] = (),
+    recipe: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    skip_missing: bool = False,
+    from_run: Run | Path | str | None = None,
+    folds: int | None = None,
+) -> Request:
+    """From the arguments of `train`."""
+    if folds is not None and folds < 2:
+        raise ReelError(f"--folds must be at least 2, not {folds}")
+    return Request(
+        head=head,
+        recipe=recipe,
+        given=dict(settings or {}),
+        datasets=dataset_names(dataset, cache),
+        features=features,
+        skip_missing=skip_missing,
+        folds=folds or 0,
+        origin=Run.open(from_run) if from_run else None,
+    )
 
 
 def dataset_names(dataset: str | Sequence[str] | None, cache: FeatureCache) -> list[str]:

@@ -12,11 +12,9 @@ import torch
 from reelqa.cache import FeatureCache
 from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.datasets.splits import too_small_to_score
-from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
 from reelqa.common.files import json_digest
 from reelqa.common.progress import note
-from reelqa.common.ranks import current_rank
 from reelqa.common.signals import StopRequest, stopping_like_ctrl_c
 
 from .data.corpus import Corpus
@@ -30,7 +28,7 @@ from .heads import HEADS
 from .heads.answering import announce
 from .heads.base import Examples, Head, TrainingStart
 from .parallel import joined, on_first
-from .planning import Plan, Request, dataset_names, plan_run, refuse_unused, training_data
+from .planning import Plan, Request, make_request, plan_run, refuse_unused, training_data
 from .runs.continuing import as_origin, origin_of
 from .runs.folder import claimed, is_vacant, taken
 from .runs.plugin_head import source_digest
@@ -65,21 +63,19 @@ def train(
     With `resume`, go on with the run in `out`, or the latest unfinished one under runs/, using its own settings.
     Ctrl-C, SIGTERM and SIGHUP leave a checkpoint, and then raise a KeyboardInterrupt.
     """
-    if folds is not None and folds < 2:
-        raise ReelError(f"--folds must be at least 2, not {folds}")
     store, folder = FeatureCache(cache), None if out is None else Path(out)
-    request = Request(
+    request = make_request(
+        store,
         head=head,
-        recipe=recipe,
-        given=dict(settings or {}),
-        datasets=dataset_names(dataset, store),
+        dataset=dataset,
         features=features,
+        recipe=recipe,
+        settings=settings,
         skip_missing=skip_missing,
-        folds=folds or 0,
-        origin=Run.open(from_run) if from_run else None,
+        from_run=from_run,
+        folds=folds,
     )
-    where = pick_device(device, current_rank().local)
-    with stopping_like_ctrl_c(), joined(where), ExitStack() as held:
+    with stopping_like_ctrl_c(), joined(device) as where, ExitStack() as held:
         earlier = on_first(lambda: _earlier_run(folder, head, resume))
         if earlier:
             require_same_task(earlier, request, store)
@@ -92,8 +88,7 @@ def train(
             plan = plan_run(request, store)
         log = _tensorboard() if tensorboard else None
 
-        label = "+".join(part.corpus.manifest.folder.parent.name for part in plan.data.parts)
-        own_folder = on_first(lambda: _claim(folder, f"{label}-{plan.head}", earlier, held))
+        own_folder = on_first(lambda: _claim(folder, plan.label, earlier, held))
         model = _new_head(plan, request, where, plan.data, resumed=earlier.folder if earlier else None)
         if not any(weight.requires_grad for weight in model.backbone.parameters()):
             usual = HEADS[plan.head].recipes[plan.recipe]

@@ -71,7 +71,7 @@ class Mark(NamedTuple):
     def readings(self) -> dict[str, int | None]:
         """The ways in which it might name an option, each with that option's place."""
         texts, labels = self.options
-        by_text = _place_of(self.text, texts)
+        by_text = place_among(self.text, texts)
         if not (label := LABEL.fullmatch(self.text)):
             return {TEXT: self._by_label_and_text() if by_text is None else by_text}
         heading, letter, number = label.groups()
@@ -90,7 +90,7 @@ class Mark(NamedTuple):
         places = self._replace(text=label).readings().values()
         texts = self.options.texts
         named = [place for place in places if place is not None and answer_key(texts[place]) == answer_key(text)]
-        if not named and _place_of(text, texts) is not None:
+        if not named and place_among(text, texts) is not None:
             raise ReelError(f"{self.where}: in the answer {self.text[:80]!r}, label and text mean different options")
         return next(iter(named), None)
 
@@ -104,7 +104,7 @@ class Mark(NamedTuple):
         )
 
 
-def _place_of(answer: str, options: Sequence[str]) -> int | None:
+def place_among(answer: str, options: Sequence[str]) -> int | None:
     keys = list(map(answer_key, options))
     return keys.index(answer_key(answer)) if answer_key(answer) in keys else None
 
@@ -156,7 +156,7 @@ def _chance_of_all_texts(marks: list[Mark], ways: list[str]) -> float:
     def chance(way: str, texts: Sequence[str]) -> float:
         from_0, from_1, letters = label_series(len(texts))
         labels = {FROM_0: from_0, FROM_1: from_1, LETTER: letters}[way]
-        return sum(_place_of(label, texts) is not None for label in labels) / len(texts)
+        return sum(place_among(label, texts) is not None for label in labels) / len(texts)
 
     return max((math.prod(chance(way, mark.options.texts) for mark in marks) for way in ways if way != TEXT), default=1)
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import av
 import numpy as np
@@ -20,6 +20,11 @@ from .video import DecodeOptions, Recounted, VideoFile
 
 T = TypeVar("T")
 VideoSource = VideoFile | FrameFolder
+
+
+class Frames(NamedTuple):
+    pixels: np.ndarray  # uint8 [count, H, W, 3]
+    times: list[float]  # in seconds from the whole video's first frame
 
 
 def read_video(path: Path, use: Callable[[VideoSource], T], options: DecodeOptions) -> T:
@@ -48,23 +53,32 @@ def sample_frames(path: Path | str, count: int = 16, span: Span | None = None) -
     """
     if count < 1:
         raise ReelError(f"the number of frames must be at least 1, not {count}")
-    return chosen_frames(path, lambda total: uniform_indices(total, count), span)
+    return chosen_frames(path, lambda total: uniform_indices(total, count), span).pixels
 
 
-def chosen_frames(path: Path | str, choose: Callable[[int], np.ndarray], span: Span | None = None) -> np.ndarray:
+def chosen_frames(path: Path | str, choose: Callable[[int], np.ndarray], span: Span | None = None) -> Frames:
     """As `sample_frames`, for the indices that `choose` gives from the number of frames."""
 
-    def sample(video: VideoSource) -> np.ndarray:
+    def sample(video: VideoSource) -> Frames:
         excerpt = Excerpt(video, span)
-        indices = excerpt.first + choose(len(excerpt.times))
+        chosen = choose(len(excerpt.times))
+        indices = excerpt.first + chosen
         frames: np.ndarray = np.empty(0, np.uint8)
         for index, picture in video.pictures(np.unique(indices).tolist()):
             if not frames.size:
                 frames = np.empty((len(indices), picture.height, picture.width, 3), np.uint8)
             frames[indices == index] = picture.scaled(frames.shape[2], frames.shape[1])
-        return frames
+        return Frames(frames, (excerpt.times[chosen] + (span.start if span else 0)).tolist())
 
+    return _read_named(path, sample)
+
+
+def video_duration(path: Path | str) -> float:
+    return _read_named(path, lambda video: video.duration)
+
+
+def _read_named(path: Path | str, use: Callable[[VideoSource], T]) -> T:
     try:
-        return read_video(Path(path), sample, DecodeOptions())
+        return read_video(Path(path), use, DecodeOptions())
     except ReelError as error:
         raise ReelError(f"{path}: {error}") from error

@@ -30,21 +30,31 @@ class TrainingSet:
     earlier_val_videos: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, data: TrainingData) -> Self:
-        questions = [question for part in data.parts for question in part.train if not question.options]
+    def of_answers(cls, questions: Sequence[Question]) -> Self:
+        """Only what baselines go by."""
+        questions = [question for question in questions if not question.options]
         by_type = defaultdict(list)
         for question in questions:
             by_type[question.type].append(question)
         counts = [int(question.answer or 0) for question in questions if question.is_count]
         return cls(
+            train_videos=[],
+            val_videos=[],
+            content_digest="",
+            commonest_answer=_commonest(questions),
+            commonest_by_type={kind: _commonest(group) for kind, group in by_type.items()},
+            mean_count=fmean(counts) if counts else None,
+        )
+
+    @classmethod
+    def of(cls, data: TrainingData) -> Self:
+        return replace(
+            cls.of_answers([question for part in data.parts for question in part.train]),
             train_videos=sorted(
                 {mark for corpus, train, _ in data.parts for q in train for mark in corpus.fingerprints(q)}
             ),
             val_videos=sorted({mark for corpus, _, val in data.parts for q in val for mark in corpus.fingerprints(q)}),
             content_digest=data.content_digest(),
-            commonest_answer=_commonest(questions),
-            commonest_by_type={kind: _commonest(group) for kind, group in by_type.items()},
-            mean_count=fmean(counts) if counts else None,
             spellings={key: text for part in data.parts for key, text in part.corpus.dataset.spellings.items()},
         )
 

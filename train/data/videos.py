@@ -12,7 +12,7 @@ from reelqa.common.spacing import spread, uniform_indices
 
 SUBTITLES, METADATA, BOXES = "subtitles", "visual metadata", "boxes"
 SIDE_INPUTS = {SUBTITLES: "subtitles", METADATA: "people", BOXES: "people"}  # each with the clip's field that holds it
-MOST_SHOWN = BLANK_ROWS = 16
+BLANK_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,6 @@ class Videos:
         """All alike: the same rows of zeros, and no people or subtitles."""
         clips = {id: Clip(id, clip.path) for id, clip in self.clips.items()}
         return Videos(clips, self.specs, {kind: partial(_blank, spec) for kind, spec in self.specs.items()})
-
-    def frames_shown(self, clip_ids: Sequence[str]) -> int:
-        """How many frames stand for a video in an explanation: one for each row of the first kind, up to a limit."""
-        rows = [self.count(kind, clip_ids) for kind in self.frame_kinds[:1]]
-        return min([MOST_SHOWN, *filter(None, rows)])
 
     def side_inputs(self, clip_ids: Iterable[str]) -> set[str]:
         """Those of SIDE_INPUTS that any of the clips has."""

@@ -1,9 +1,10 @@
 """What the training loop, evaluation and `ask` need from a head."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -22,6 +23,7 @@ from .config import LoopConfig
 
 Batch = dict[str, Tensor]
 FEATURES = "features/"  # in a batch, before a kind's name
+LEAST_PROBABILITY, ROUNDING = 1e-30, 1e-5
 
 
 def features_of(batch: Batch) -> dict[str, Tensor]:
@@ -50,7 +52,6 @@ class Trace(NamedTuple):
 
     answers: list[str]  # the likeliest at the end
     probabilities: list[list[float]]  # [step][answer]; step 0 is the random start
-    attention: list[float] | None  # on each of the frames that `Videos.frames_shown` counts
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,19 @@ class Head(nn.Module, ABC):
     def explain(self, question: Question, videos: Videos, candidates: Sequence[str] = ()) -> Trace:
         raise NotImplementedError
 
+    def log_odds(
+        self, questions: Sequence[Question], videos: Videos, answer: str, candidates: Sequence[str] = ()
+    ) -> list[float]:
+        """Of one answer to each question. As it stands, it goes by what `predict` lists."""
+        odds = []
+        for prediction in self.predict(questions, videos, None, candidates or self.vocabulary or ()):
+            own = sum(p for text, p in prediction.candidates if is_correct(text, answer))
+            others = sum(p for text, p in prediction.candidates if not is_correct(text, answer))
+            lists_all = own + others > 1 - ROUNDING  # near certainty, 1 - own would be mere rounding
+            against = others if lists_all else 1 - own
+            odds.append(math.log(max(own, LEAST_PROBABILITY) / max(against, LEAST_PROBABILITY)))
+        return odds
+
     @staticmethod
     def answer_score(prediction: str, answer: str) -> float:
         """From 0 to 1: what the best epoch is chosen by."""
@@ -197,6 +211,15 @@ class Head(nn.Module, ABC):
         self.eval()
         with torch.no_grad(), self.mixed_precision(keep_casts=True):
             yield
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        usual = self.config
+        self.config = replace(usual, precision="fp32")
+        try:
+            yield
+        finally:
+            self.config = usual
 
     def upload(self, batch: Batch) -> Batch:
         if self.device.type == "cpu":

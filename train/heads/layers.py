@@ -41,11 +41,6 @@ class Attention(nn.Module):
             mixed = F.scaled_dot_product_attention(query, keys, values, None if mask is None else mask[:, None, None])
         return self.dropout(self.out(mixed.transpose(1, 2).flatten(2)))
 
-    def weights(self, x: Tensor, memory: Memory) -> Tensor:
-        """[B, L, M]: where each query looks, averaged over the heads."""
-        scores = self._split(self.query(x)) @ memory[0].mT / math.sqrt(memory[0].shape[-1])
-        return scores.softmax(-1).mean(1)
-
 
 def feed_forward(width: int, dropout: float) -> nn.Module:
     """Eq. 8, without the residual."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from reelqa.common.records import Question, answer_key
-from reelqa.train.data.training_data import Part, TrainingData
+from reelqa.train.data.training_data import TrainingData
 from reelqa.train.data.training_set import TrainingSet
 
 from .task import EvalTask
@@ -17,7 +17,7 @@ def baseline_source(task: EvalTask, training: TrainingSet | None) -> TrainingSet
     """
     run, corpus = task.run, task.corpus
     if task.held_out:
-        return TrainingSet.of(TrainingData([Part(corpus, _guessable(corpus.usable()), [])]))
+        return TrainingSet.of_answers(_guessable(corpus.usable()))
     if (training is None or run.further_datasets) and corpus.questions_digest() in run.datasets.values():
         return TrainingSet.of(TrainingData.by_splits([corpus]))
     return training

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 2000
+DRAWS_AT_ONCE = 2**20
 NORMAL_BOUND = 1.96
 # Resampling shows only the spread that the videos happen to have. Below either of these, that is too little to go by.
 ENOUGH_EFFECTIVE = 10  # Kish's effective number: a video with most of the questions leaves the others little say
@@ -59,10 +60,17 @@ def _widening(videos: float) -> float:
     return (1 + (NORMAL_BOUND**2 + 1) / (4 * (videos - 1))) * videos / (videos - 1)
 
 
+def _in_parts(videos: int) -> list[tuple[int, int]]:
+    """The shape [RESAMPLES, videos], cut so that memory stays small."""
+    most = max(DRAWS_AT_ONCE // videos, 1)
+    return [(min(most, RESAMPLES - done), videos) for done in range(0, RESAMPLES, most)]
+
+
 def _percentile_bounds(sums: np.ndarray, counts: np.ndarray) -> tuple[float, float]:
     random = np.random.default_rng(0)
-    draws = (random.integers(len(sums), size=len(sums)) for _ in range(RESAMPLES))
-    low, high = np.percentile([sums[draw].sum() / counts[draw].sum() for draw in draws], [2.5, 97.5])
+    draws = (random.integers(len(sums), size=shape) for shape in _in_parts(len(sums)))
+    means = np.concatenate([sums[draw].sum(1) / counts[draw].sum(1) for draw in draws])
+    low, high = np.percentile(means, [2.5, 97.5])
     return low, high
 
 
@@ -72,8 +80,8 @@ def _cautious_bounds(sums: np.ndarray, counts: np.ndarray, lowest: float) -> tup
     With one question a video, these are Clopper and Pearson's exact bounds.
     """
     random = np.random.default_rng(0)
-    draws = (random.exponential(size=len(sums)) for _ in range(RESAMPLES))
-    totals, questions = np.array([(weights @ sums, weights @ counts) for weights in draws]).T
+    draws = (random.exponential(size=shape) for shape in _in_parts(len(sums)))
+    totals, questions = np.hstack([(weights @ sums, weights @ counts) for weights in draws])
     further = random.exponential(size=RESAMPLES) * counts.max()
     low = np.percentile((totals + lowest * further) / (questions + further), 2.5)
     high = np.percentile((totals + further) / (questions + further), 97.5)

@@ -46,8 +46,13 @@ class Calibration(NamedTuple):
         return [Candidate(candidates[0].answer, top), *(Candidate(text, p * factor) for text, p in candidates[1:])]
 
 
-def calibration_error(confidences: Sequence[float], correct: Sequence[bool]) -> float:
-    """Expected calibration error: the mean gap between confidence and accuracy, over ten equal-width bins."""
+def calibration_error(confidences: Sequence[float], correct: Sequence[bool]) -> float | None:
+    """Expected calibration error: the mean gap between confidence and accuracy, over ten equal-width bins.
+
+    None where a confidence is not known.
+    """
     confidence = np.array(confidences)
+    if np.isnan(confidence).any():
+        return None
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
     return float(np.abs(np.bincount(bins, confidence - np.array(correct))).sum() / len(confidence))

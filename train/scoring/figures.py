@@ -19,7 +19,7 @@ TEXT_METRICS = {
 }
 SEEN_COLUMNS = ("videos seen in training", "accuracy on unseen videos")
 MSE = "mean squared error"
-MAX_GROUPS = 12  # shown; metrics.json has them all
+MAX_TYPES = 12  # in the terminal; the report and metrics.json have them all
 
 
 def confusions(rows: Sequence[dict[str, Any]], count: int) -> list[tuple[tuple[str, str], int]]:
@@ -41,7 +41,11 @@ def seen_cells(metrics: dict[str, Any]) -> list[str]:
 def caveats(metrics: dict[str, Any]) -> list[str]:
     """Why the scores may not be those of the run on new videos, a sentence each."""
     said, videos = [], metrics["videos"]
-    if metrics["seen_videos"] is None:
+    if missing := metrics.get("missing_predictions"):
+        said.append(f"{missing:,} of the {metrics['questions']:,} questions have no prediction, and count as wrong.")
+    if "predictions_file" in metrics:
+        said.append("These are another system's predictions, so what it was trained on is not known.")
+    elif metrics["seen_videos"] is None:
         said.append("The run has no record of its training videos, so it may have seen these.")
         if metrics["split"] == "val":
             said.append("Its own val split chose the epoch and fitted the calibration, so scores there are optimistic.")
@@ -73,10 +77,35 @@ def remarks(runs: Mapping[str, dict[str, Any]]) -> list[str]:
     ]
 
 
+def accuracy_name(metrics: dict[str, Any]) -> str:
+    return "exact match" if "bleu1" in metrics else "accuracy"
+
+
+def accuracy_of(group: dict[str, Any]) -> Interval:
+    """Of all questions, or of a type or level."""
+    return Interval(group["accuracy"], *group["interval"])
+
+
+def further_scores(group: dict[str, Any]) -> dict[str, str]:
+    """Beside accuracy, by name."""
+    names = {"mse": MSE, **TEXT_METRICS}
+    return {name: f"{group[key]:.{2 if key == 'mse' else 1}f}" for key, name in names.items() if key in group}
+
+
+def scope(metrics: dict[str, Any]) -> str:
+    """What was scored."""
+    decoding = f", {metrics['decoding']} decoding" if "bleu1" in metrics and "decoding" in metrics else ""
+    split = f"cross-validation in {metrics['folds']} folds" if "folds" in metrics else metrics["split"]
+    split = "all splits" if split == "folds" else split
+    questions, videos = (
+        f"{metrics[key]:,} {key[: -1 if metrics[key] == 1 else None]}" for key in ("questions", "videos")
+    )
+    return f"{split}: {questions} about {videos}{decoding}"
+
+
 def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     """The overall figures, each with its name."""
-    accuracy = Interval(metrics["accuracy"], *metrics["interval"]).text()
-    lines = [("exact match" if "bleu1" in metrics else "accuracy", f"{accuracy} (95% interval over videos)")]
+    lines = [(accuracy_name(metrics), f"{accuracy_of(metrics).text()} (95% interval over videos)")]
     if "mse" in metrics:
         lines.insert(0, (MSE, Interval(metrics["mse"], *metrics["mse_interval"]).text(places=2)))
     if "mse_of_mean_count" in metrics:
@@ -96,7 +125,8 @@ def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
             lines.append((name, f"{metrics[key]:.1f}" + (f" ({variant})" if variant else "")))
         elif key in metrics.get("unavailable", {}):
             lines.append((name, f"unavailable: {metrics['unavailable'][key]}"))
-    lines.append(("calibration error", f"{metrics['calibration_error']:.3f}"))
+    if metrics["calibration_error"] is not None:
+        lines.append(("calibration error, from 0 to 1", f"{metrics['calibration_error']:.3f}"))
     lines += [(f"baseline: {name}", f"{value:.1f}") for name, value in metrics["baselines"].items()]
     counts = {
         "missing_features": "questions without features, counted as wrong",
@@ -105,22 +135,20 @@ def headlines(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     return lines + [(name, f"{metrics[key]:,}") for key, name in counts.items() if metrics[key]]
 
 
-def group_table(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """Header and rows: the commonest question types, then the difficulty levels."""
-    columns = {"accuracy": "accuracy"} | {
-        key: name for key, name in {"mse": MSE, **TEXT_METRICS}.items() if key in metrics
-    }
-    groups = [*list(metrics["by_type"].items())[:MAX_GROUPS], *metrics["by_level"].items()]
-    rows = [[name, f"{group['questions']:,}", *(f"{group[key]:.1f}" for key in columns)] for name, group in groups]
-    return ["type", "questions", *columns.values()], rows
+def _group_table(metrics: dict[str, Any]) -> str:
+    """The commonest question types, then the difficulty levels."""
+    groups = [*list(metrics["by_type"].items())[:MAX_TYPES], *metrics["by_level"].items()]
+    rows = [
+        [name, f"{group['questions']:,}", accuracy_of(group).text(), *further_scores(group).values()]
+        for name, group in groups
+    ]
+    rarer = len(metrics["by_type"]) - MAX_TYPES
+    remark = f"\nThe report has {rarer:,} rarer types too." if rarer > 0 else ""
+    return table(["type", "questions", "accuracy", *further_scores(metrics)], rows) + remark
 
 
 def describe(metrics: dict[str, Any]) -> str:
     lines = headlines(metrics)
     width = max(len(name) for name, _ in lines)
-    decoding = f", {metrics['decoding']} decoding" if "bleu1" in metrics else ""
-    split = f"cross-validation in {metrics['folds']} folds" if "folds" in metrics else metrics["split"]
-    split = "all splits" if split == "folds" else split
-    title = f"{split}: {metrics['questions']:,} questions about {metrics['videos']:,} videos{decoding}"
     figures = [f"  {name:{width}}  {value}" for name, value in lines]
-    return "\n".join([title, *figures, *caveats(metrics), "", table(*group_table(metrics))])
+    return "\n".join([scope(metrics), *figures, *caveats(metrics), "", _group_table(metrics)])

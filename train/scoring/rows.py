@@ -1,8 +1,10 @@
 """A question, its answers and its prediction, as they stand in a file of predictions."""
 
+import math
 from typing import Any
 
-from reelqa.common.records import Question, answer_key
+from reelqa.common.datasets.options import place_among
+from reelqa.common.records import Question
 from reelqa.train.heads.base import Prediction
 
 
@@ -18,13 +20,21 @@ def answer_row(question: Question) -> dict[str, Any]:
     return {"answer": question.answer, **others}
 
 
+def scored_row(question: Question, prediction: Prediction | None) -> dict[str, Any]:
+    verdict = {"correct": question.accepts(prediction.answer if prediction else None), "type": question.type}
+    return question_row(question) | prediction_row(question, prediction) | answer_row(question) | verdict
+
+
 def prediction_row(question: Question, prediction: Prediction | None) -> dict[str, Any]:
-    """An option's index counts from 0. Of two equal options, it is the first's."""
+    """An option's index counts from 0. Of two equal options, it is the first's.
+
+    Another system may give no confidence, which is then NaN, and an answer that is none of the options.
+    """
+    confidence = prediction.candidates[0].probability if prediction else math.nan
     row: dict[str, Any] = {
         "prediction": prediction and prediction.answer,
-        "confidence": prediction and round(prediction.candidates[0].probability, 4),
+        "confidence": None if math.isnan(confidence) else round(confidence, 4),
     }
     if question.options:
-        keys = list(map(answer_key, question.options))
-        row["option_index"] = prediction and keys.index(answer_key(prediction.answer))
+        row["option_index"] = prediction and place_among(prediction.answer, question.options)
     return row

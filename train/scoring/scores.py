@@ -27,6 +27,15 @@ def _percent(values: Sequence[float] | np.ndarray) -> float:
     return 100 * float(np.mean(values))
 
 
+def group_names(questions: Sequence[Question]) -> dict[str, list[tuple[str, ...]]]:
+    """For each of the two tables, the rows in which each question counts."""
+    is_mixed = len({question.form for question in questions}) > 1
+    return {
+        "by_type": [(question.type or "all",) for question in questions],
+        "by_level": [(*q.levels, FORMS[q.form]) if is_mixed else q.levels for q in questions],
+    }
+
+
 def score(
     questions: Sequence[Question],
     predictions: Sequence[Prediction | None],
@@ -44,33 +53,30 @@ def score(
 
     def summary(indices: Sequence[int]) -> dict[str, Any]:
         extra = {name: value for more in further for name, value in more(indices).items()}
-        return {"accuracy": _percent(correct[list(indices)]), "questions": len(indices), **extra}
+        own = correct[list(indices)]
+        bounds = interval(own, [videos[index] for index in indices])[1:]
+        return {"accuracy": _percent(own), "interval": bounds, "questions": len(indices), **extra}
 
-    def grouped(names: Callable[[Question], Sequence[str]]) -> dict[str, Any]:
+    def grouped(names: Sequence[Sequence[str]]) -> dict[str, Any]:
         groups = defaultdict(list)
-        for index, question in enumerate(questions):
-            for name in names(question):
+        for index, own in enumerate(names):
+            for name in own:
                 groups[name].append(index)
         return {name: summary(groups[name]) for name in sorted(groups, key=lambda name: (-len(groups[name]), name))}
 
     videos = [question.video for question in questions]
     correct = hits(p.answer if p else None for p in predictions)
-    is_mixed = len({question.form for question in questions}) > 1
-
-    def levels(question: Question) -> Sequence[str]:
-        return (*question.levels, FORMS[question.form]) if is_mixed else question.levels
-
+    names = group_names(questions)
     answered = [index for index, prediction in enumerate(predictions) if prediction]
     made = [prediction for prediction in predictions if prediction]
     metrics = summary(range(len(questions))) | {
-        "interval": interval(correct, videos)[1:],
         "videos": len(set(videos)),
         "missing_features": len(questions) - len(made),
         "shortened": sum(prediction.shortened for prediction in made),
         "calibration_error": calibration_error([p.candidates[0].probability for p in made], correct[answered].tolist()),
         "baselines": _baselines(questions, {name: hits(said) for name, said in guesses.items()}),
-        "by_type": grouped(lambda question: [question.type or "all"]),
-        "by_level": dict(sorted(grouped(levels).items())),
+        "by_type": grouped(names["by_type"]),
+        "by_level": dict(sorted(grouped(names["by_level"]).items())),
     }
     if vocabulary is not None:
         known = set(map(answer_key, vocabulary))

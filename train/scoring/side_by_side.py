@@ -1,116 +1,123 @@
-"""The table that `compare` prints."""
+"""From each run's results to the rows of a comparison: one for each model, which is the mean of its seeds."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from reelqa.common.table import table
+from reelqa.train.runs.labels import Label
 
 from .bootstrap import Interval, interval, paired_interval
-from .counts import LARGEST_ERROR
-from .figures import MSE, SEEN_COLUMNS, seen_cells
+from .counts import LARGEST_ERROR, squared_error
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """One run's predictions, or another system's."""
+
+    folder: str
+    seed: int | None
+    label: Label
+    metrics: dict[str, Any]
+    predictions: Sequence[dict[str, Any]]  # the lines of predictions.jsonl, in one order for all that are compared
+
+    @property
+    def name(self) -> str:
+        return self.folder + self.remark
+
+    @property
+    def remark(self) -> str:
+        return f" ({self.metrics['decoding']})" if {"bleu1", "decoding"} <= self.metrics.keys() else ""
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        """[questions] from 0 to 1: whether each is right or, for counts, its share of the largest error."""
+        if "mse" in self.metrics:
+            errors = [squared_error(row["prediction"], row["answer"]) for row in self.predictions]
+            return np.array(errors) / LARGEST_ERROR
+        return np.array([row["correct"] for row in self.predictions], float)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    """One run's scores."""
+class Row:
+    """Scores are in percent, or in squared counts. Their intervals hold the seeds fixed."""
 
     name: str
-    seed: int
-    metrics: dict[str, Any]
-    asked: Sequence[tuple[str, ...]]  # each starts with its video
-    scores: np.ndarray  # [questions] from 0 to 1: whether each is right or, for counts, its share of the largest error
+    runs: list[str]  # their folders
+    settings: Label  # those in which the rows differ
+    by_seed: dict[int | None, float]  # another system has no seed
+    score: Interval
+    deviation: float | None  # the standard deviation over the seeds
+    difference: Interval | None  # from the first row, paired
+    difference_error: float | None  # how far other seeds would move it: Welch's standard error
+    seen_videos: int | None
+    accuracy_unseen: float | None
+    dataset: str
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
-    """One run, or the mean over a model's seeds."""
-
-    name: str
+class Model:
     results: Sequence[Result]
-    by_seed: np.ndarray  # [seeds, questions]
 
-    @classmethod
-    def of(cls, results: Sequence[Result]) -> Self:
+    @cached_property
+    def by_seed(self) -> dict[int | None, np.ndarray]:
         """Runs of one seed, such as copies, count as one."""
-        seeds = defaultdict(list)
-        for result in results:
-            seeds[result.seed].append(result.scores)
-        name = results[0].name
-        if len(results) > 1:
-            name = f"mean of {len(seeds)} seed{'s' * (len(seeds) > 1)}, as {name}"
-        return cls(name, results, np.array([np.mean(repeats, 0) for repeats in seeds.values()]))
+        repeats = defaultdict(list)
+        for result in self.results:
+            repeats[result.seed].append(result.scores)
+        return {seed: np.mean(scores, 0) for seed, scores in repeats.items()}
 
-    @property
+    @cached_property
     def scores(self) -> np.ndarray:
-        return self.by_seed.mean(0)
+        return np.mean(list(self.by_seed.values()), 0)
 
     @property
     def deviation(self) -> float | None:
-        """The standard deviation of the score over the seeds, in percent."""
-        return 100 * float(self.by_seed.mean(1).std(ddof=1)) if len(self.by_seed) > 1 else None
+        means = [scores.mean() for scores in self.by_seed.values()]
+        return float(np.std(means, ddof=1)) if len(means) > 1 else None
 
-    def seen(self) -> list[str]:
-        """The values under SEEN_COLUMNS. Seeds share their training videos."""
-        found = [result.metrics for result in self.results]
-        if unknown := [metrics for metrics in found if metrics["seen_videos"] is None]:
-            return seen_cells(unknown[0])
-        unseen = [metrics["accuracy_unseen"] for metrics in found]
-        return seen_cells(found[0] | {"accuracy_unseen": None if None in unseen else np.mean(unseen)})
+    def error_of_difference(self, other: "Model") -> float | None:
+        if self.deviation is None or other.deviation is None:
+            return None
+        return float(np.sqrt(self.deviation**2 / len(self.by_seed) + other.deviation**2 / len(other.by_seed)))
 
-    @property
-    def datasets(self) -> str:
-        return ", ".join(sorted({result.metrics["dataset_ref"] for result in self.results}))
+    def mean_of(self, metric: str) -> Any:
+        values = [result.metrics[metric] for result in self.results]
+        return None if None in values else float(np.mean(values))
 
 
-def side_by_side(models: Sequence[Sequence[Result]]) -> str:
-    """Each model is the results of its seeds. Single seeds are set against each other only where there is one model."""
-    lines: list[Line] = []
-    contenders: list[Line] = []
-    for model in models:
-        singles = [Line.of([result]) for result in model]
-        lines += singles if len(model) == 1 else [*singles, Line.of(model)]
-        contenders += singles if len(models) == 1 else lines[-1:]
+def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> list[Row]:
+    """Each group is a model's seeds. Where there is only one, its seeds are set against each other, above its mean."""
+    models = contenders = [Model(group) for group in groups]
+    if is_one_model := len(groups) == 1 and len(groups[0]) > 1:
+        contenders = [Model([result]) for result in groups[0]]
+        models, names = [*contenders, *models], [*(result.name for result in groups[0]), "mean"]
     first, *others = contenders
-    results = [result for model in models for result in model]
-    videos = [video for video, *_ in results[0].asked]
-    several_seeds = any(line.deviation is not None for line in lines)
-    any_seen = any(result.metrics["seen_videos"] for result in results)
-    several_sets = len({line.datasets for line in lines}) > 1
-    difference = "paired difference from the first" + " mean" * (len(first.results) > 1)
-    measure, unit, places = (MSE, LARGEST_ERROR / 100, 2) if "mse" in results[0].metrics else ("accuracy", 1, 1)
+    videos = [row["video"] for row in groups[0][0].predictions]
+    unit = LARGEST_ERROR if "mse" in groups[0][0].metrics else 100
 
-    def shown(percents: Interval, sign: str = "") -> str:
-        return Interval(*(percent * unit for percent in percents)).text(sign, places)
+    def scaled(percents: Interval) -> Interval:
+        return Interval(*(percent * unit / 100 for percent in percents))
 
-    def cells(line: Line) -> dict[str, str]:
-        row = {"run": line.name, measure: shown(interval(line.scores, videos))}
-        if several_seeds:
-            row["SD over seeds"] = "" if line.deviation is None else f"{line.deviation * unit:.{places}f}"
-        row[difference] = shown(paired_interval(line.scores, first.scores, videos), "+") if line in others else ""
-        if several_seeds and len(models) > 1:
-            row["its SE over seeds"] = _error_over_seeds(line, first, unit, places) if line in others else ""
-        if any_seen:
-            row |= zip(SEEN_COLUMNS, line.seen(), strict=True)
-        if several_sets:
-            row["data set"] = line.datasets
-        return row
+    def row(model: Model, name: str) -> Row:
+        error = model.error_of_difference(first) if model in others else None
+        seen, label = model.mean_of("seen_videos"), model.results[0].label
+        seed = {"seed": model.results[0].seed if model in contenders else None} if is_one_model else {}
+        return Row(
+            name=name,
+            runs=[result.folder for result in model.results],
+            settings=label | seed,
+            by_seed={seed: unit * float(scores.mean()) for seed, scores in model.by_seed.items()},
+            score=scaled(interval(model.scores, videos)),
+            deviation=None if model.deviation is None else unit * model.deviation,
+            difference=scaled(paired_interval(model.scores, first.scores, videos)) if model in others else None,
+            difference_error=None if error is None else unit * error,
+            seen_videos=None if seen is None else round(seen),
+            accuracy_unseen=model.mean_of("accuracy_unseen"),
+            dataset=", ".join(sorted({result.metrics["dataset_ref"] for result in model.results})),
+        )
 
-    rows = [cells(line) for line in lines]
-    splits = " and ".join(sorted({result.metrics["split"] for result in results}))
-    caption = f"{splits}: {len(videos):,} questions; 95% intervals over the {len(set(videos)):,} videos"
-    caption += ", for these seeds" * several_seeds
-    if chance := results[0].metrics["baselines"].get("chance"):
-        caption += f"; chance is {chance:.1f}"
-    return f"{caption}\n\n{table(list(rows[0]), [list(row.values()) for row in rows])}"
-
-
-def _error_over_seeds(one: Line, other: Line, unit: float, places: int) -> str:
-    """How far other seeds would move the difference of two means: Welch's standard error."""
-    if one.deviation is None or other.deviation is None:
-        return "unknown: one seed"
-    variance = one.deviation**2 / len(one.by_seed) + other.deviation**2 / len(other.by_seed)
-    return f"{np.sqrt(variance) * unit:.{places}f}"
+    return list(map(row, models, names))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -141,9 +142,16 @@ def folder_name(stem: str, decoding: str | None) -> str:
 def read_metrics(folder: Path) -> dict[str, Any] | None:
     """None where the folder holds no whole scores."""
     try:
-        return read_json(folder / METRICS) | {"folder": folder.name} if (folder / PREDICTIONS).is_file() else None
+        metrics = read_json(folder / METRICS) if os.path.isfile(folder / PREDICTIONS) else None
     except ReelError:
         return None
+    return metrics | {"folder": folder.name} if isinstance(metrics, dict) else None
+
+
+def read_system_metrics(folder: Path) -> dict[str, Any] | None:
+    """None unless `score` wrote this folder."""
+    metrics = read_metrics(folder)
+    return metrics if metrics and "predictions_file" in metrics else None
 
 
 def read_results(folder: Path) -> dict[Asked, dict[str, Any]]:

@@ -17,8 +17,8 @@ class ConditionNetwork(nn.Module, ABC):
     width: int  # of its condition's tokens
 
     @abstractmethod
-    def forward(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
-        """words: [B, L, D]. Without `explain`, the attention may be left out."""
+    def forward(self, words: Tensor, batch: Batch) -> Condition:
+        """words: [B, L, D]."""
 
     @abstractmethod
     def make_denoiser(self) -> Denoiser: ...

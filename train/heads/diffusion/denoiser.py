@@ -24,7 +24,6 @@ class Condition(NamedTuple):
     tokens: Tensor  # [B, M, D]
     mask: Tensor | None  # [B, M]
     logits: Tensor  # [B, A]: the auxiliary classifier, Eq. 13
-    attention: Tensor | None = None  # [B, rows]: how much each row of the video was used
     answers: Tensor | None = None  # [A, D]: the answers' embeddings, where they are tied; [B, A, D] for options
     option_logits: Tensor | None = None  # [B, options]: what the network itself makes of them, if anything
 

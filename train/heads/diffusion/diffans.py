@@ -75,12 +75,10 @@ class ConditionGenerator(nn.Module):
         self.feed_forward = feed_forward(width, config.dropout)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, words: Tensor, mask: Tensor, frames: Tensor, explain: bool) -> tuple[Tensor, Tensor | None]:
+    def forward(self, words: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
         query = words + self.self_attention(words, self.self_attention.memory(words), mask)  # Eq. 10
-        video = self.cross_attention.memory(frames)
-        fused = query + self.cross_attention(query, video)  # Eq. 11
-        attention = masked_mean(self.cross_attention.weights(query, video), mask) if explain else None  # [B, F]
-        return self.norm(fused + self.feed_forward(fused)), attention  # Eq. 12: [B, L, D]
+        fused = query + self.cross_attention(query, self.cross_attention.memory(frames))  # Eq. 11
+        return self.norm(fused + self.feed_forward(fused))  # Eq. 12: [B, L, D]
 
 
 class DiffAns(ConditionNetwork):
@@ -109,7 +107,7 @@ class DiffAns(ConditionNetwork):
         """Eq. 9. Without a projector, narrower features are filled up with zeros."""
         return self.projectors[kind](rows) if self.projectors else F.pad(rows, (0, self.width - rows.shape[-1]))
 
-    def forward(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
+    def forward(self, words: Tensor, batch: Batch) -> Condition:
         mask = batch["mask"]  # [B, L]
         frames = torch.cat(
             [self._project(kind, rows.float()) for kind, rows in features_of(batch).items()], 1
@@ -117,8 +115,8 @@ class DiffAns(ConditionNetwork):
         if self.question_encoder:
             words = self.question_encoder(words, mask)
         if self.generator:
-            tokens, attention = self.generator(words, mask, frames, explain)
-            return Condition(tokens, mask, self.classifier(masked_mean(tokens, mask)), attention)  # Eq. 13
+            tokens = self.generator(words, mask, frames)
+            return Condition(tokens, mask, self.classifier(masked_mean(tokens, mask)))  # Eq. 13
         logits = self.classifier(torch.cat([frames.mean(1), masked_mean(words, mask)], -1))
         return Condition(torch.cat([frames, words], 1), F.pad(mask, (frames.shape[1], 0), value=True), logits)
 

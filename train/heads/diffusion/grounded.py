@@ -248,7 +248,7 @@ class Grounded(ConditionNetwork):
         """Answers' numbers [B, n], filled up with -1, to [B, A]."""
         return torch.zeros(len(mentions), answers + 1, device=mentions.device).scatter_(1, mentions + 1, 1.0)[:, 1:]
 
-    def forward(self, words: Tensor, batch: Batch, explain: bool = False) -> Condition:
+    def forward(self, words: Tensor, batch: Batch) -> Condition:
         """With batch["answers"], the embeddings of other answers than the vocabulary's, those are scored instead."""
         features = features_of(batch)
         question = self.question(self.standardise_question(self.pool(words, batch["mask"])))  # [B, D]
@@ -269,8 +269,7 @@ class Grounded(ConditionNetwork):
             option_logits, _ = self._with_meaning(no_terms, seen, options, batch["options/mentions"])
 
         tokens = torch.stack([x, question, *(reading.token for reading in readings.values())], 1)
-        attention = torch.cat([reading.attention for reading in readings.values()], 1)
-        return Condition(tokens, None, logits, attention, embedded, option_logits)
+        return Condition(tokens, None, logits, embedded, option_logits)
 
     def _with_meaning(self, logits: Tensor, seen: Seen, text: Tensor, mentions: Tensor) -> tuple[Tensor, Tensor | None]:
         """With the terms that any answer has, and the answers' tied embeddings. text: [A, E] or [B, A, E]."""

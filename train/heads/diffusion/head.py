@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from reelqa.cache import FeatureSpec
@@ -111,8 +110,8 @@ class ConditionedHead(VocabularyHead):
         columns["seeds"] = question_seeds([question.text for question in questions], self.config.seed)
         return OptionBatches(self._batches(questions, videos, self.vocabulary, **columns), pairs, is_stored)
 
-    def condition(self, batch: Batch, explain: bool = False) -> Condition:
-        return self.network(self.words(batch), batch, explain)
+    def condition(self, batch: Batch) -> Condition:
+        return self.network(self.words(batch), batch)
 
     def _summaries(self, batch: Batch) -> Summaries:
         return summarise(self.backbone(batch["options/ids"], batch["options/mask"], batch.get("options/lower")), batch)
@@ -122,9 +121,9 @@ class ConditionedHead(VocabularyHead):
             condition = with_vocabulary_logits(condition, batch["options/numbers"])
         return self.option_network(self._summaries(batch), condition)
 
-    def _question_asked(self, batch: Batch, explain: bool = False) -> tuple[Condition, Denoiser | None]:
+    def _question_asked(self, batch: Batch) -> tuple[Condition, Denoiser | None]:
         """The condition over a batch's options or else the vocabulary, and the denoiser that goes with it."""
-        condition = self.condition(batch, explain)
+        condition = self.condition(batch)
         if "options/ids" in batch:
             return self._over_options(batch, condition), self.option_denoiser
         return condition, self.denoiser
@@ -179,16 +178,12 @@ class ConditionedHead(VocabularyHead):
             choices = self.choices(candidates)
             batch = self.upload(self.asked([question], videos, choices).batch([0])) | choices.extra
         with self.answering():
-            condition, denoiser = self._question_asked(batch, explain=True)
+            condition, denoiser = self._question_asked(batch)
             start = normal(batch["seeds"], 0, condition.logits.shape[1])
             later = denoiser.sample(condition, batch["seeds"]) if denoiser else [condition.logits.float()]
             steps = torch.cat([start, *later])[:, choices.columns].softmax(-1)  # [steps + 1, answers]
         best = steps[-1].topk(min(TRACED, steps.shape[1])).indices
-        attention = None
-        if condition.attention is not None:
-            rows_of_first_kind = next(iter(self.config.rows_by_kind.values()))
-            attention = _in_parts(condition.attention[0, :rows_of_first_kind], videos.frames_shown(question.clip_ids))
-        return Trace([choices.names[index] for index in best.tolist()], steps[:, best].tolist(), attention)
+        return Trace([choices.names[index] for index in best.tolist()], steps[:, best].tolist())
 
 
 class DiffusionHead(ConditionedHead):
@@ -197,9 +192,3 @@ class DiffusionHead(ConditionedHead):
 
 class ClassifierHead(ConditionedHead):
     recipes: ClassVar = {name: replace(config, denoiser=False) for name, config in RECIPES.items()}
-
-
-def _in_parts(attention: Tensor, parts: int) -> list[float]:
-    """Weights on a video's rows, as shares of its equal parts."""
-    slices = attention.float().repeat_interleave(parts)  # each row in that many slices, so that the parts are whole
-    return F.normalize(slices.view(parts, -1).sum(1), 1, 0).tolist()

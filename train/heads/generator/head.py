@@ -224,8 +224,8 @@ class GeneratorHead(Head):
         )
         return [[Candidate(self.tokenizer.decode(ids).strip(), math.exp(score)) for ids, score in row] for row in found]
 
-    def _rank(self, prompts: Sequence[Prompt], videos: Videos) -> list[list[float]]:
-        """The probability of each prompt's rivals, relative to each other."""
+    def _rank(self, prompts: Sequence[Prompt], videos: Videos) -> list[Tensor]:
+        """The log-probabilities of each prompt's rivals."""
         rows, owners = [], []
         for number, prompt in enumerate(prompts):
             for part in np.array_split(range(len(prompt.rivals)), math.ceil(len(prompt.rivals) / RANKED_AT_ONCE)):
@@ -242,7 +242,7 @@ class GeneratorHead(Head):
                     number, part = owners[item]
                     likelihoods[number][part] = values[: len(part)]
                 advance(len(items))
-        return [values.softmax(0).tolist() for values in likelihoods]
+        return likelihoods
 
     def _write(self, prompts: Sequence[Prompt], seeds: Tensor, videos: Videos, decoding: str) -> list[list[Candidate]]:
         batches = self._batches(prompts, videos)
@@ -273,11 +273,24 @@ class GeneratorHead(Head):
         predictions = []
         for question, prompt in zip(questions, prompts, strict=True):
             if question.options:
-                found = sorted(map(Candidate, question.options, next(ranked)), key=lambda option: -option.probability)
+                relative = next(ranked).softmax(0).tolist()
+                found = sorted(map(Candidate, question.options, relative), key=lambda option: -option.probability)
             else:
                 found = next(written)
             predictions.append(Prediction(found, shortened=prompt.context.shortened))
         return predictions
+
+    def log_odds(
+        self, questions: Sequence[Question], videos: Videos, answer: str, candidates: Sequence[str] = ()
+    ) -> list[float]:
+        """Without options, it is the odds of writing that answer, which need not be the likeliest."""
+        if candidates or any(question.options for question in questions):
+            return super().log_odds(questions, videos, answer, candidates)
+        target = self._targets([answer])[0][: self.config.answer_tokens]
+        prompts = [prompt._replace(rivals=[target]) for prompt in self._prompts(questions, videos)]
+        with self.answering():
+            likelihoods = torch.cat(self._rank(prompts, videos)).clamp(max=-1e-7)
+        return (likelihoods - (-likelihoods.expm1()).log()).tolist()
 
 
 def _training_positions(device: torch.device, relative_size: float = 1, weights: int = 0) -> int:

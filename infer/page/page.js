@@ -1,0 +1,304 @@
+const SHORT_SECONDS = 120; // a longer video is not read before a question says which span of it is meant
+const SAME_LENGTH = 0.25; // seconds by which the browser's idea of a video's length may differ from ours
+const INTO_FRAME = 0.002; // seconds, so that rounding does not show the frame before
+const TRACED = 5; // answers
+
+const player = byId("player");
+const form = byId("asking");
+
+/** The video on the page. Whatever was begun for an earlier one finds that it is no longer this, and ends there. */
+let current = null;
+
+async function post(video, address, body) {
+  let response;
+  try {
+    response = await fetch(address, { method: "POST", body, signal: video.leaving.signal });
+  } catch {
+    throw new Error("the server does not answer, or a file has changed since it was chosen.");
+  }
+  const result = await response.json();
+  if (!response.ok) throw Object.assign(new Error(result.error), { status: response.status });
+  return result;
+}
+
+function upload(video) {
+  const body = new FormData();
+  for (const file of video.files) body.append("video", file);
+  video.uploaded = post(video, "api/videos", body);
+  return video.uploaded;
+}
+
+/** `fields` are [name, value] pairs. A video that the server has lost, as by a restart, is sent again. */
+async function askAbout(video, address, fields) {
+  const send = ({ video_id }) => {
+    const body = new FormData();
+    for (const [name, value] of [["video_id", video_id], ...fields]) body.append(name, value);
+    return post(video, address, body);
+  };
+  try {
+    return await send(await video.uploaded);
+  } catch (error) {
+    if (error.status !== 404) throw error;
+    return send(await upload(video));
+  }
+}
+
+// The video
+
+async function openVideo(files, name = files.length > 1 ? `${files.length} frames` : files[0]?.name) {
+  if (!name) return;
+  closeVideo();
+  const video = (current = { files, name, leaving: new AbortController(), filmSpan: null });
+  byId("subject").textContent = `Questions about ${name}`;
+  byId("video-status").textContent = `Reading ${name}…`;
+  try {
+    if (!files.length) throw new Error(`${name} holds no frames (${data.frameSuffixes.join(", ")}).`);
+    if (files.reduce((sum, file) => sum + file.size, 0) > data.maxUpload) {
+      throw new Error(`${name} is larger than the limit, ${data.limit}.`);
+    }
+    const { duration } = await upload(video);
+    if (video !== current) return;
+    byId("question").focus({ preventScroll: true });
+    if (duration <= SHORT_SECONDS) showFilm(video, []);
+    await play(video);
+  } catch (error) {
+    if (video !== current) return;
+    closeVideo();
+    byId("video-error").textContent = `Error: ${error.message}`;
+  }
+}
+
+function closeVideo() {
+  const video = current;
+  current = null;
+  video?.leaving.abort();
+  video?.uploaded?.then(({ video_id }) => fetch(`api/videos/${video_id}`, { method: "DELETE", keepalive: true })).catch(() => {});
+  URL.revokeObjectURL(player.src);
+  player.removeAttribute("src");
+  player.load();
+  player.hidden = true;
+  for (const id of ["answers", "film", "video-status", "video-error", "form-error", "announcer"]) byId(id).replaceChildren();
+  byId("subject").textContent = "Questions";
+  if (video) for (const input of form.querySelectorAll("#start, #end, [type=file]")) input.value = "";
+  showWhatIsInUse();
+}
+
+function loads(source) {
+  return new Promise((resolve) => {
+    player.onloadeddata = () => resolve(true);
+    player.onerror = () => resolve(false);
+    player.src = source;
+  });
+}
+
+/** The file itself where the browser reads it as we do, and else the server's copy. */
+async function play(video) {
+  const { video_id, duration } = await video.uploaded;
+  const about = `${video.name}, ${clock(duration)}`;
+  const say = (text) => (byId("video-status").textContent = text);
+  const playCopy = async () => {
+    say(`${about}. Converting it for this browser; you can ask already.`);
+    URL.revokeObjectURL(player.src);
+    const plays = await loads(`api/videos/${video_id}/playable.mp4`);
+    if (video !== current) return;
+    player.hidden = !plays;
+    say(`${about}. ${plays ? "This is a converted copy, without sound." : "It cannot be played here; you can still ask."}`);
+  };
+  player.setAttribute("aria-label", video.name);
+  const plays = video.files.length === 1 && (await loads(URL.createObjectURL(video.files[0])));
+  if (video !== current) return;
+  if (!plays || !player.videoWidth || !(Math.abs(player.duration - duration) <= SAME_LENGTH)) return playCopy();
+  player.onerror = playCopy; // some faults show only on the way
+  player.hidden = false;
+  say(about);
+}
+
+/** The frames that the run reads of a span, given as fields. Asking for them also has its features made. */
+async function showFilm(video, span) {
+  const key = JSON.stringify(span);
+  if (video.filmSpan === key) return;
+  video.filmSpan = key;
+  const frames = await askAbout(video, "api/frames", span).catch(() => null); // a question will show the cause
+  if (video !== current || video.filmSpan !== key || !frames) return;
+  const title = `Sampled frames${span.length ? `, ${describeSpan(span)}` : ""}`;
+  byId("film").replaceChildren(element("p", { class: "quiet small" }, title), frameList(frames));
+}
+
+function frameList(frames, evidence, bars) {
+  const items = frames.map(({ time, picture }, number) => {
+    const button = element(
+      "button",
+      { type: "button", click: () => seek(time, button) },
+      element("img", { src: picture, alt: "Go to the frame at" }),
+      element("span", {}, clock(time)),
+      ...(evidence ? effect(evidence[number], bars[number]) : []),
+    );
+    return element("li", {}, button);
+  });
+  return element("ul", { class: "frames" }, ...items);
+}
+
+function effect(value, length) {
+  const bar = element("span", { class: value > 0 ? "for" : "against", style: `width: ${50 * Math.abs(length)}%` });
+  const figure = value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2, signDisplay: "exceptZero" });
+  return [element("span", { class: "effect" }, bar), element("span", { class: "unseen" }, "evidence"), element("span", { class: "figure" }, figure)];
+}
+
+function seek(time, button) {
+  document.querySelector(".frames [aria-current]")?.removeAttribute("aria-current");
+  button.setAttribute("aria-current", "true");
+  player.pause();
+  player.currentTime = time + INTO_FRAME;
+  player.scrollIntoView({ block: "nearest" });
+}
+
+// Questions and answers
+
+const givenOptions = () => byId("options").value.split("\n").map((line) => line.trim()).filter(Boolean);
+const givenSpan = () => ["start", "end"].map((side) => [side, byId(side).value.trim()]).filter(([, time]) => time);
+
+function describeSpan(span) {
+  const { start, end } = Object.fromEntries(span);
+  return `from ${start ?? "the start"} to ${end ?? "the end"}`;
+}
+
+/** They hold for the next question too, also while their fields are folded away. */
+function showWhatIsInUse() {
+  const [options, span] = [givenOptions(), givenSpan()];
+  const parts = [options.length && `${options.length} option${options.length > 1 ? "s" : ""}`, span.length && describeSpan(span)].filter(Boolean);
+  byId("in-use").textContent = parts.length ? `: ${parts.join(", ")}` : "";
+}
+
+async function ask(event) {
+  event.preventDefault();
+  const video = current;
+  const question = byId("question").value.trim();
+  byId("form-error").textContent = video ? "" : "Error: choose a video first.";
+  if (!video || !question) return;
+  const [options, span] = [givenOptions(), givenSpan()];
+  const files = [...new FormData(form)].filter(([, file]) => file.name);
+  const fields = [["question", question], ...options.map((option) => ["option", option]), ...span, ...files];
+  const about = [video.name, span.length && describeSpan(span), ...files.map(([, file]) => `with ${file.name}`)];
+  const waiting = element("p", { class: "quiet" }, "Answering…");
+  const item = element(
+    "li",
+    {},
+    element("p", { class: "question", dir: "auto" }, question),
+    element("p", { class: "quiet small about" }, about.filter(Boolean).join(", ")),
+    waiting,
+  );
+  byId("answers").prepend(item);
+  byId("question").select();
+  try {
+    const [answer] = await askAbout(video, "api/ask", fields);
+    if (video !== current) return;
+    waiting.replaceWith(...describeAnswer(answer, options), explanationOnDemand(video, fields));
+    byId("announcer").textContent = `${question} ${answer.answer}, confidence ${percent(answer.confidence)}`;
+    showFilm(video, span);
+  } catch (error) {
+    waiting.replaceWith(errorLine(error));
+  }
+}
+
+const errorLine = (error) => element("p", { class: "error", role: "alert" }, `Error: ${error.message}`);
+
+function describeAnswer({ answer, confidence, candidates, lacking, shortened }, options) {
+  const others = candidates.slice(1).map((other) => `${other.answer} ${percent(other.confidence)}`);
+  const inputs = lacking.map((name) => name.split(" (")[0]);
+  const meaning = options.length && !data.calibratesOptions ? "among these options" : "confident";
+  const asides = [
+    others.length && `${options.length ? "Other options" : "Next"}: ${others.join(", ")}`,
+    inputs.length && `This run was trained with ${inputs.join(" and ")}; none given.`,
+    shortened && "The input was too long for this run, so the model read only a part of it.",
+  ];
+  return [
+    element("p", { class: "answer" }, element("b", { dir: "auto" }, answer || "(nothing)"), ` ${percent(confidence)} ${meaning}`),
+    ...asides.filter(Boolean).map((aside) => element("p", { class: "quiet small" }, aside)),
+  ];
+}
+
+function explanationOnDemand(video, fields) {
+  const body = element("div");
+  let isAskedFor = false;
+  const details = element("details", {}, element("summary", {}, "Evidence"), body);
+  details.addEventListener("toggle", async () => {
+    if (!details.open || isAskedFor) return;
+    isAskedFor = true;
+    body.replaceChildren(element("p", { class: "quiet", role: "status" }, "Measuring…"));
+    try {
+      const explanation = await askAbout(video, "api/explain", fields);
+      body.replaceChildren(...describeEvidence(explanation), ...describeSteps(explanation));
+    } catch (error) {
+      isAskedFor = false;
+      body.replaceChildren(errorLine(error));
+    }
+  });
+  return details;
+}
+
+function describeEvidence({ answer, frames, evidence, bars }) {
+  const note = (text) => element("p", { class: "quiet small" }, text);
+  if (!evidence) return [note("This run reads no features of whole frames, so no frame is evidence.")];
+  const meaning = `What each frame adds to the log-odds of “${answer.answer}”, against the video's mean frame.`;
+  const isEven = bars.every((length) => Math.abs(length) < 0.1);
+  return [note(`${meaning}${isEven ? " No frame matters more than the others." : ""}`), frameList(frames, evidence, bars)];
+}
+
+function describeSteps({ answers, probabilities }) {
+  if (!answers.length) return [];
+  const traced = answers.slice(0, TRACED);
+  const series = traced.map((_, place) => probabilities.map((step, number) => [number, step[place]]));
+  const ends = traced.map((text, place) => `${text} ${percent(probabilities.at(-1)[place])}`);
+  const description = `Confidence at each of ${probabilities.length - 1} steps, ending at ${ends.join(", ")}`;
+  const key = (text, place) => element("li", {}, element("i", { style: `background: var(--series-${place})` }), text);
+  return [
+    element("h3", {}, "Denoising steps"),
+    lineChart({ series, xLabel: "step (0 is the random start)", description, format: percent }),
+    element("ul", { class: "legend small" }, ...ends.map(key)),
+  ];
+}
+
+// Choosing and dropping
+
+async function framesIn(folder) {
+  const reader = folder.createReader();
+  const entries = [];
+  for (let more; (more = await new Promise((...ends) => reader.readEntries(...ends))).length; ) entries.push(...more);
+  const isFrame = ({ isFile, name }) => isFile && name[0] !== "." && data.frameSuffixes.some((end) => name.toLowerCase().endsWith(end));
+  return Promise.all(entries.filter(isFrame).map((entry) => new Promise((...ends) => entry.file(...ends))));
+}
+
+const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+const isForSideFile = (event) => event.target.matches?.("form [type=file]");
+
+document.addEventListener("dragover", (event) => {
+  if (!hasFiles(event) || isForSideFile(event)) return;
+  event.preventDefault();
+  document.body.classList.add("dragging");
+});
+document.addEventListener("dragleave", () => document.body.classList.remove("dragging"));
+document.addEventListener("drop", async (event) => {
+  document.body.classList.remove("dragging");
+  if (!hasFiles(event) || isForSideFile(event)) return;
+  event.preventDefault();
+  const { items, files } = event.dataTransfer;
+  const entry = items.length === 1 && items[0].webkitGetAsEntry();
+  if (entry?.isDirectory) openVideo(await framesIn(entry), entry.name);
+  else openVideo([...files]);
+});
+
+byId("choose").addEventListener("click", () => byId("video").click());
+byId("video").addEventListener("change", ({ target }) => {
+  openVideo([...target.files]);
+  target.value = ""; // so that choosing the same file again counts
+});
+for (const side of ["start", "end"]) {
+  byId(`${side}-here`).addEventListener("click", () => {
+    byId(side).value = clock(player.currentTime);
+    showWhatIsInUse();
+  });
+}
+form.addEventListener("input", showWhatIsInUse);
+form.addEventListener("submit", ask);
+window.addEventListener("pagehide", closeVideo);
+showWhatIsInUse();
