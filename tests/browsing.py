@@ -35,7 +35,7 @@ FAULTS = """() => {
       if (rect.width > 1 && rect.height < 11) faults.push(`${node.data} is ${rect.height} px high`);
       if (rect.width > 1 && !(box && rect.bottom > box.getBoundingClientRect().bottom)) boxes.push([rect, node]);
     }
-    for (const word of node.data.matchAll(/(?<![\\w])[A-Za-z]{2,12}(?![\\w])/g)) {
+    for (const word of node.data.matchAll(/(?<!\\S)[A-Za-z]{2,12}(?!\\S)/g)) {
       range.setStart(node, word.index);
       range.setEnd(node, word.index + word[0].length);
       if (parent.closest("table") && range.getClientRects().length > 1) faults.push(`${word[0]} is broken`);

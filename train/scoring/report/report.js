@@ -191,5 +191,6 @@ byId("filters").addEventListener("reset", () => {
 });
 byId("more").addEventListener("click", () => filled(showMore()[0], { tabindex: -1 }, []).focus());
 byId("enlarged").addEventListener("click", ({ target }) => target === byId("enlarged") && target.close());
+window.addEventListener("beforeprint", () => byId("settings")?.setAttribute("open", ""));
 window.addEventListener("pageshow", update); // a browser may have filled in the form again
 update();
