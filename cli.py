@@ -244,14 +244,22 @@ def train_grid(seeds: list[str], grid: dict[str, list[str]], given: dict[str, An
     for name in *grid, *["seed"] * bool(seeds):
         if name in given["changes"] or (name in ("epochs", "inputs", "blind") and given[name] is not None):
             raise click.UsageError(f"{name} is given both as one value and as a list: leave one out")
+    del given["resume"]  # a grid always does
     settings, place = gather_settings(given), {"cache": given["cache"], "device": given["device"]}
     with joined(given["device"]):
         done = sweep(grid=grid, seeds=seeds, settings=settings, **given)
-        scores = compare(done.chosen.runs, frames=sample_frames, **place)
+        sets = list(done.runs[0].datasets)
+        scores = [
+            f"{ref.partition('@')[0]}, " * (len(sets) > 1)
+            + str(compare(done.chosen.runs, dataset=ref if len(sets) > 1 else None, frames=sample_frames, **place))
+            for ref in sets
+        ]
     if current_rank().number == 0:
         if len(done.trials) > 1:
             click.echo(f"{done}\n\nThe chosen setting's scores:")
-        click.echo(f"{scores}\n\nNext: {command(FeatureCache(given['cache']).path, 'compare', done.folder)}")
+        click.echo(
+            "\n\n".join([*scores, f"Next: {command(FeatureCache(given['cache']).path, 'compare', done.folder)}"])
+        )
 
 
 def train_one(given: dict[str, Any]) -> None:

@@ -165,6 +165,10 @@ class Dataset:
     def split(self, name: str) -> list[Question]:
         return [question for question in self.questions if question.split == name]
 
+    def labelled(self, split: str | None = None) -> list[Question]:
+        """Those with an answer, of one split or of all."""
+        return [q for q in self.questions if q.answer is not None and split in (None, q.split)]
+
     def missing_videos(self) -> list[str]:
         """Videos that questions name and the folder lacks."""
         return sorted({q.video for q in self.questions if not all(clip in self.clips for clip in q.video_ids)})
@@ -183,6 +187,10 @@ def with_spans(videos: Mapping[str, Clip], questions: Iterable[Question]) -> dic
     if id := min(spans.keys() & videos.keys(), default=None):
         raise ReelError(f"{videos[id].path} is named like a span of {spans[id].path}: rename it")
     return {**videos, **spans}
+
+
+def nearest_count(number: float) -> int:
+    return round(min(max(number, COUNTS[0]), COUNTS[-1]))
 
 
 def normalise_answer(answer: str) -> str:

@@ -151,7 +151,7 @@ class Answerer:
         None for a cached video whose file is not at hand.
         """
         frames = self.timed_frames(video, start=start, end=end)
-        return frames.pixels if frames else None
+        return frames.pixels.copy() if frames else None
 
     def timed_frames(self, video: Location, *, start: Time = None, end: Time = None, **inputs: Any) -> Frames | None:
         """The same, with their times. `inputs` are any `subtitles` and `metadata`."""

@@ -84,8 +84,7 @@ def _frames(figure: SubFigure, frames: np.ndarray | None, explanation: Explanati
     for index in range(count):
         axes = figure.add_subplot(lines, math.ceil(count / lines), index + 1)
         image = Image.new("RGB", (4, 3), "lightgrey") if frames is None else Image.fromarray(frames[index])
-        image.thumbnail((240, 240))
-        axes.imshow(image)
+        axes.imshow(image.reduce(math.ceil(max(image.size) / 320)))
         axes.set(xticks=[], yticks=[])
         if len(times) == count:
             axes.set_title(f"{times[index]:.2f} s", fontsize="small", pad=3)

@@ -70,6 +70,16 @@ def test_frames_that_are_not_read_get_nothing_and_twins_share():
     assert evidence(np.sum, np.ones(16) / 4) == [0] * 16
 
 
+def test_there_is_none_where_a_head_does_not_list_the_answer():
+    class Terse(Known):
+        def predict(self, *arguments):
+            return [Prediction([max(made.candidates, key=lambda c: c[1])]) for made in super().predict(*arguments)]
+
+    videos = videos_of(clip=(HALVES, range(16)))
+    assert frame_evidence(Terse(lambda rows: rows[0] - 0.75), QUESTION, videos, "dog") is None
+    assert frame_evidence(Terse(lambda rows: rows[0] + 1), QUESTION, videos, "dog")[0] == pytest.approx(0.5, abs=1e-4)
+
+
 def test_a_frame_stands_for_the_rows_nearest_to_it_and_for_its_repeats():
     short = videos_of(clip=([1, 0, 0, 0], [0, 1, 2, 2]), i3d=([0, 0, 0, 1, 1], [0, 0.6, 1.2, 1.8, 2.4]))
     assert frame_evidence(Known(lambda clip, i3d: clip.sum()), QUESTION, short, "dog") == pytest.approx(

@@ -80,6 +80,8 @@ def test_missing_and_empty_predictions_count_as_wrong_and_are_counted(pets):
         ([("id", "prediction"), *((n, "dog") for n in range(1, 6))], r"1 of its 5 ids \(5\)"),
         ([("id", "prediction"), *((n, "cat") for n in range(1, 4))], "exactly the ids of pets's val"),
         ([("id", "prediction", "question"), (1, "cat", "Who is 0?")], "line 2: this is about 'Who is 0"),
+        ([("id", "prediction", "video"), (1, "cat", "clips/B0")], "line 2: this is about 'clips/B0'.*c0.mp4"),
+        ([("id", "prediction", "split"), (1, "cat", "val")], "no prediction for any test question"),
         ([("id", "prediction"), (1, "dog"), (1, "cat")], "line 3: the id 1 has another prediction in .*line 2"),
         ([("id", "prediction"), ("", "dog")], "line 2: the id is empty"),
         ([("id", "prediction")], "no prediction for any test question"),
@@ -91,11 +93,29 @@ def test_what_would_be_scored_against_the_wrong_questions_is_refused(pets, rows,
     assert not Path("out").exists()
 
 
+def test_rows_of_another_split_are_passed_over_but_not_strays():
+    splits = ["train"] * 4 + ["val"] * 4 + ["test"] * 4
+    write(
+        "data/one/questions.csv",
+        ("video", "question", "answer", "split"),
+        *((n, "what", n, s) for n, s in enumerate(splits)),
+    )
+    assert score(write("all.csv", ("id", "prediction"), *enumerate(range(12), 1)), "one", "out")["accuracy"] == 100
+    with pytest.raises(ReelError, match=r"ids \(8\) are not among"):
+        score(write("from 0.csv", ("id", "prediction"), *((n, n) for n in range(8, 12))), "one", "other")
+
+
+def test_numbers_that_could_count_from_0_or_1_are_refused():
+    write("data/mc/test.csv", ("video", "question", "options", "answer"), ("v", "which", "red|green|blue", "red"))
+    with pytest.raises(ReelError, match="line 2: the prediction 1 could be a number from 0 or a number from 1"):
+        score(write("said.csv", ("id", "prediction"), (1, 1)), "mc", "out")
+
+
 def test_only_scores_of_the_same_file_are_replaced(pets):
     for answer, accuracy in ("dog", 0), ("cat", 100):
         write("said.csv", ("id", "prediction"), *((n, answer) for n in range(1, 4)))
         assert score("said.csv", "pets", "out", split="val")["accuracy"] == accuracy
-    for file, out, split in (shutil.copy("said.csv", "b.csv"), "out", "val"), ("said.csv", "out", "test"):
+    for file, out, split in (shutil.copy("said.csv", "data"), "out", "val"), ("said.csv", "out", "test"):
         with pytest.raises(ReelError, match="not overwritten"):
             score(file, "pets", out, split=split)
     with pytest.raises(ReelError, match="not overwritten"):
@@ -104,7 +124,14 @@ def test_only_scores_of_the_same_file_are_replaced(pets):
 
 @pytest.mark.parametrize(
     "said",
-    [["Red", "blue", "green", "mauve"], ["A", "(c)", "B.", "Z"], [0, 2, 1, "no idea"], [1, 3, 2, 9]],
+    [
+        ["Red", "blue", "green", "mauve"],
+        ["A", "(c)", "B.", "Z"],
+        [0, 2, 1, "no idea"],
+        [1, 3, 2, 9],
+        ["red", "C. blue", "green", 0],
+        ["red", "c", "b", "B. red"],
+    ],
     ids=str,
 )
 def test_an_option_is_named_by_its_text_letter_or_number(said):

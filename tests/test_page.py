@@ -218,6 +218,7 @@ def test_it_plays_what_reelqa_reads_and_a_frame_seeks_to_itself(page, tmp_path):
         "converted": [write_video(tmp_path / "a.avi", frames, "mpeg4", options={"bf": "2", "qmax": "2"})],
         "a.gif, 0:06.90. This is a converted": [write_gif(tmp_path / "a.gif", frames, [50, 250] * 23)],
         "late.mkv": [write_video(tmp_path / "late.mkv", frames, stamps=range(250, 296))],
+        "late.mp4": [write_video(tmp_path / "late.mp4", frames, stamps=range(5, 51))],
         "46 frames": sorted(write_folder(tmp_path / "frames", frames).iterdir()),
     }
     for status, paths in videos.items():
@@ -248,7 +249,7 @@ def test_each_kind_of_run(kind, browser, answerer, folder):
             expect(item).not_to_contain_text("none given")
         if kind == "blind":
             item.get_by_text("Evidence").click()
-            expect(item).to_contain_text("no frame is evidence")
+            expect(item).to_contain_text("cannot say what each frame adds")
             expect(page.locator("header")).to_contain_text("blind")
         else:
             assert len(evidence(item)) == 16

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from browsing import HOSTILE
 from click.testing import CliRunner
+from conftest import forget_plugins
 from markdown_it import MarkdownIt
 from test_evaluation import cells
 from test_training import assert_same
@@ -21,9 +22,11 @@ from toy import FAST, SPEC, make_toy, store
 
 from reelqa.cli import main
 from reelqa.common.errors import ReelError
+from reelqa.common.plugins import load_plugin
 from reelqa.common.table import as_markdown
-from reelqa.train import Run, compare, list_runs, sweep, train
+from reelqa.train import Run, compare, list_runs, sweep, sweeping, train
 from reelqa.train.engine.step import Stepper
+from reelqa.train.runs.labels import labels_of
 
 SHARP, BLURRED = (replace(SPEC, origin=name, settings={name: 1}) for name in ("lab/sharp_1", "blurred"))
 ODD = r"[1] <b> 50%_$x^2$ & #{~} \input{x} `a--b` |é| *" + '"'
@@ -152,6 +155,64 @@ def test_runs_of_other_settings_or_data_are_never_taken_for_this_sweeps(grid, sm
         sweep(out=grid, settings=small, cache="other", **options)
     with pytest.raises(ReelError, match="needs a folder for several runs"):
         sweep(out=grid / "features=blurred/seed-0", settings=small, **options)
+
+
+def test_a_sweep_that_has_not_begun_holds_its_folder_and_one_that_fails_frees_it(grid, small, monkeypatch):
+    options, others = {"features": ["blurred"], "seeds": [0, 1]}, []
+
+    def rival_comes(*arguments, **named):
+        monkeypatch.setattr(sweeping, "train", train)
+        with pytest.raises(ReelError, match="differ from this command's in blind"):
+            sweep(out="runs/toy-diffusion-sweep-2", settings=small, **options)
+        others.append(sweep(settings=small, **options).folder.name)
+        raise ReelError("the language model cannot be found")
+
+    monkeypatch.setattr(sweeping, "train", rival_comes)
+    with pytest.raises(ReelError, match="cannot be found"):
+        sweep(settings=small | {"blind": True}, **options)
+    assert sorted(os.listdir("runs")) == [grid.name, *others] and others == ["toy-diffusion-sweep-3"]
+
+
+def test_a_plugins_new_code_takes_a_new_sweep_and_gets_a_column(grid, roberta):
+    source = (Path(__file__).parents[1] / "examples/gated_head.py").read_text()
+    for number in 1, 2:
+        forget_plugins()
+        Path("head.py").write_text(f"{source}\nVERSION = {number}\n")
+        load_plugin("head.py")
+        done = sweep("gated", features=["blurred"], seeds=[0], settings={"language_model": roberta, "epochs": 1})
+        assert done.folder.name == f"toy-gated-sweep-{number}"
+    assert list(compare(sorted(Path("runs").glob("*gated*"))).rows[0].settings) == ["head's code"]
+
+
+def test_labels_hide_no_difference(grid):
+    run = Run.open(grid / "features=blurred/seed-0")
+
+    def columns(**changes):
+        return labels_of([run, replace(run, **changes)])[1]
+
+    other_head = {
+        "head": "classifier",
+        "settings": run.settings | {"denoiser": False, "batch_size": 2, "max_tokens": 6},
+    }
+    assert columns(**other_head).items() >= {"head": "classifier", "batch_size": 2, "max_tokens": 6}.items()
+    assert list(columns(questions_digest="other", data_digest="other")) == ["train questions"]
+    assert list(columns(data_digest="other")) == ["val or videos"]
+    places = ["/x/sweep/width=8/seed-0", "/x/sweep/width=16/seed-0", "/x/base", "/y/base"]
+    continued = [replace(run, began_from={"folder": place, "model_digest": place}) for place in places]
+    assert [label["from"] for label in labels_of(continued)] == [
+        "sweep/width=8/seed-0",
+        "sweep/width=16/seed-0",
+        "base (/x/bas)",
+        "base (/y/bas)",
+    ]
+
+
+def test_a_grid_on_several_sets_scores_each(swept, small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(["one", "two"]):
+        make_toy(tmp_path / name, None, name, sizes=(6, 3, 2 + seed), seed=seed)
+    printed = reelqa("train", "--dataset", "one,two", "--seed", "0,1", *swept[1][5:])
+    assert "one, test: 4 questions" in printed and "two, test: 6 questions" in printed
 
 
 @pytest.mark.parametrize(

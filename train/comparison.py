@@ -19,13 +19,23 @@ from .listing import folders_below, is_run
 from .runs.labels import Label, labels_of
 from .runs.record import Run
 from .runs.seeds import seed_groups
-from .scoring.comparison import Comparison, require_two
+from .scoring.comparison_table import Comparison, require_two
 from .scoring.cross_validation import OutdatedFolds
-from .scoring.figures import remarks
+from .scoring.figures import measure_of, remarks
 from .scoring.report import FrameLoader
 from .scoring.scores import UNKNOWN_OVERLAP
 from .scoring.side_by_side import Result, side_by_side
-from .scoring.task import FOLDS, GREEDY, Asked, EvalTask, folder_name, read_metrics, read_results, read_system_metrics
+from .scoring.task import (
+    FOLDS,
+    GREEDY,
+    Asked,
+    EvalTask,
+    folder_name,
+    read_metrics,
+    read_results,
+    read_system_metrics,
+    usual_splits,
+)
 
 
 @dataclass(frozen=True)
@@ -61,16 +71,16 @@ def compare(
     if diff:
         require_two(len(folders))
         write_diff = writer_for(Path(diff), None)
-    opened = [Run.open(folder) for folder in folders if not read_system_metrics(folder)]
     systems = {f: Stored(metrics, read_results(f)) for f in folders if (metrics := read_system_metrics(f))}
+    opened = [Run.open(folder) for folder in folders if folder not in systems]
     if decoding and not any(run.head_class.decodings for run in opened):
         raise ReelError("--decoding is for runs that write their answers, and none of these does")
     split = _split_of(systems, split, dataset)
-    request = Request(opened, systems, split, FeatureCache(cache), dataset, decoding, skip_missing)
-    if split is None and any(map(request.is_cross_validated, opened)):  # the others then answer every question too
-        request = replace(request, split=FOLDS)
-    sources = {run.folder: request.task_or_stored(run) for run in opened} | systems
-    request.require_same_questions(sources)
+    shared = SharedQuestions(opened, systems, split, FeatureCache(cache), dataset, decoding, skip_missing)
+    if split is None and any(map(shared.is_cross_validated, opened)):  # the others then answer every question too
+        shared = replace(shared, split=FOLDS)
+    sources = {run.folder: shared.task_or_stored(run) for run in opened} | systems  # a run's names come first
+    shared.require_same_questions(sources)
 
     stored, unchecked = dict(systems), []
     for run in opened:
@@ -150,7 +160,7 @@ def _comparison(stored: dict[Path, Stored], runs: list[Run], decoding: str | Non
     metrics = results[groups[0][0]].metrics
     return Comparison(
         split=" and ".join(sorted({result.metrics["split"] for result in results.values()})),
-        measure="mse" if "mse" in metrics else "accuracy",
+        measure=measure_of(metrics),
         questions=metrics["questions"],
         videos=metrics["videos"],
         chance=metrics["baselines"].get("chance"),
@@ -180,7 +190,7 @@ def _are_alike(one: EvalTask | Stored, other: EvalTask | Stored, by_names: bool)
 
 
 @dataclass(frozen=True)
-class Request:
+class SharedQuestions:
     """Finds the questions that the runs are to be compared on."""
 
     runs: list[Run]
@@ -218,7 +228,7 @@ class Request:
     def _stored(self, run: Run) -> Stored | None:
         decoding, model = self._decoding(run), run.model_digest
         lacking_in_format_1 = UNKNOWN_OVERLAP | {"dataset_ref": run.dataset, "model_digest": model}
-        splits = [self.split] if self.split else [FOLDS] if run.folds else ["test", "val"]
+        splits = [self.split] if self.split else usual_splits(run)
         for name in (name for split in splits for name in (folder_name(split, decoding), split)):
             if stored := read_metrics(run.folder / name):
                 metrics = lacking_in_format_1 | stored
@@ -238,10 +248,10 @@ class Request:
         if self.systems:
             remedy = "Give `reelqa score` the runs' own --data and --split, or the runs the other's --dataset."
             raise ReelError(f"these are scored on different questions or answers:{sets}\n{remedy}")
-        shared = [ref for ref in dict.fromkeys(found["dataset_ref"] for found in about.values()) if self._serves(ref)]
-        advice = "\n  ".join(["To score them all on one set:", *map(self._command, shared)])
+        serving = [ref for ref in dict.fromkeys(found["dataset_ref"] for found in about.values()) if self._serves(ref)]
+        advice = "\n  ".join(["To score them all on one set:", *map(self._command, serving)])
         obstacle = f"No set of theirs in {self.cache.path} has the features that all of them read."
-        raise ReelError(f"these runs are scored on different questions:{sets}\n{advice if shared else obstacle}")
+        raise ReelError(f"these runs are scored on different questions:{sets}\n{advice if serving else obstacle}")
 
     def _serves(self, dataset: str) -> bool:
         """Whether every run can be scored on a data set."""

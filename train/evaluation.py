@@ -11,6 +11,7 @@ from .answers import answer_all, lacking_inputs, run_corpus
 from .data.training_set import TrainingSet
 from .heads import Head, Prediction
 from .parallel import joined, on_first
+from .runs.folder import short_name
 from .runs.record import Run
 from .scoring.baselines import baseline_source
 from .scoring.report import FrameLoader, Pictures, render_report
@@ -83,8 +84,7 @@ def score_task(
             metrics = _metrics(task, head, predictions, model_metrics, str(where))
             folder = task.claim_folder()
             metrics |= task.labels() | {"folder": folder.name}
-            name = run.folder.resolve().name
-            report = render_report(name, metrics, rows, questions, pictures, corpus.file_of, run)
+            report = render_report(short_name(run.folder), metrics, rows, questions, pictures, corpus.file_of, run)
             write_scores(folder, metrics, rows, report)
             return metrics
 

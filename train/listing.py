@@ -17,7 +17,8 @@ from .engine.loop import best_epoch
 from .engine.weights import WEIGHTS
 from .runs.labels import cell, labels_of
 from .runs.record import Run
-from .scoring.task import FOLDS, read_metrics, read_system_metrics
+from .scoring.figures import measure_of
+from .scoring.task import read_metrics, read_system_metrics, usual_splits
 
 
 def is_run(folder: Path) -> bool:
@@ -68,11 +69,10 @@ def list_runs(folder: Path | str = "runs") -> list[dict[str, Any]]:
 
 
 def _stored_score(run: Run) -> dict[str, Any]:
-    """On the split that `evaluate` would take."""
-    for split in [FOLDS] if run.folds else ["test", "val"]:
+    for split in usual_splits(run):
         stored = read_metrics(run.folder / split)
         if run.history and stored and stored.get("model_digest", run.model_digest) == run.model_digest:
-            measure = "mse" if "mse" in stored else "accuracy"
+            measure = measure_of(stored)
             return {"split": split, "measure": measure, "score": stored[measure]}
     return dict.fromkeys(("split", "measure", "score"))
 

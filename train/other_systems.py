@@ -8,7 +8,7 @@ from reelqa.cache import FeatureCache
 from reelqa.common.datasets import usual_folder
 from reelqa.common.datasets.predictions import read_predictions
 from reelqa.common.errors import ReelError
-from reelqa.common.files import is_readable
+from reelqa.common.files import is_readable, json_digest
 from reelqa.common.records import Dataset, Question
 
 from .data.training_set import TrainingSet
@@ -39,10 +39,11 @@ def score(
     """
     path, folder = Path(predictions), Path(out)
     found, ref = _read_dataset(dataset, data, FeatureCache(cache))
-    chosen = split or ("test" if _labelled(found, "test") else "val")
-    if not (questions := _labelled(found, chosen)):
+    chosen = split or ("test" if found.labelled("test") else "val")
+    if not (questions := found.labelled(chosen)):
         raise ReelError(f"{found.name} has no {chosen} questions with answers in {found.root}")
     labels = {"dataset": found.name, "split": chosen, "predictions_file": path.name}
+    labels["predictions_place"] = json_digest(str(path.resolve()))  # a hash, since a report may be passed on
     _require_free(folder, labels)
 
     said = read_predictions(path, found, chosen, is_split_given=split is not None)
@@ -51,7 +52,7 @@ def score(
         found,
         questions,
         made,
-        baseline=TrainingSet.of_answers(training) if (training := _labelled(found, "train")) else None,
+        baseline=TrainingSet.of_answers(training) if (training := found.labelled("train")) else None,
         vocabulary=None,
         is_generated=_are_sentences(questions),
         model_metrics=model_metrics,
@@ -79,10 +80,6 @@ def _read_dataset(name: str, data: Path | str | None, cache: FeatureCache) -> tu
     return dataset, cache.manifest_of(name, dataset.root).ref
 
 
-def _labelled(dataset: Dataset, split: str) -> list[Question]:
-    return [question for question in dataset.split(split) if question.answer is not None]
-
-
 def _are_sentences(questions: Sequence[Question]) -> bool:
     return 2 * sum(" " in (question.answer or "") for question in questions) > len(questions)
 
@@ -90,5 +87,5 @@ def _are_sentences(questions: Sequence[Question]) -> bool:
 def _require_free(folder: Path, labels: dict[str, str]) -> None:
     """Only earlier scores of the same file and split are replaced."""
     earlier = read_system_metrics(folder)
-    if not (is_vacant(folder) or (earlier and all(earlier[name] == value for name, value in labels.items()))):
+    if not (is_vacant(folder) or (earlier and all(earlier.get(name) == value for name, value in labels.items()))):
         raise ReelError(f"{folder} is in use and is not overwritten: remove it, or choose another --out")

@@ -1,7 +1,9 @@
 """`train --seed A,B --sweep KEY=A,B`: a grid of runs, which resumes, and whose best setting is chosen on val."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +13,9 @@ from urllib.parse import quote
 
 from reelqa.cache import FeatureCache
 from reelqa.common.errors import ReelError, first_few
-from reelqa.common.files import json_digest, read_json, write_json
+from reelqa.common.files import json_digest, read_json
 from reelqa.common.progress import note
+from reelqa.common.ranks import current_rank
 from reelqa.common.table import as_markdown, table
 
 from .engine.loop import best_epoch
@@ -21,6 +24,7 @@ from .listing import is_run
 from .parallel import joined, on_first
 from .planning import Plan, Request, make_request, plan_run
 from .runs.labels import cell
+from .runs.plugin_head import source_digest
 from .runs.record import Run
 from .training import train
 
@@ -86,13 +90,11 @@ def sweep(
     cache: FeatureCache | Path | str | None = None,
     device: str = "auto",
     tensorboard: bool = False,
-    resume: bool = True,
     **options: Any,
 ) -> Sweep:
     """Train each combination of the grid's values with each seed. The other arguments are those of `train`.
 
-    The grid's keys are settings, `features`, `head` or `recipe`. Finished runs are kept, so calling it again resumes,
-    whatever `resume` says.
+    The grid's keys are settings, `features`, `head` or `recipe`. Finished runs are kept, so calling it again resumes.
     """
     values, store = dict(grid or {}), FeatureCache(cache)
     if seeds and "seed" in values:
@@ -101,7 +103,7 @@ def sweep(
     seeds = values.pop("seed", seeds) or [base.given.get("seed", 0)]
     points = _points(values, len(seeds))
     requests = [_at(point, base) for point in points]
-    with joined(device):
+    with joined(device), ExitStack() as stack:
         plans = [plan_run(request, store) for request in requests]  # before any is trained in vain
         seeds = [plans[0].config.updated({"seed": seed}).seed for seed in seeds]
         if len(set(seeds)) < len(seeds):
@@ -111,11 +113,14 @@ def sweep(
         label = plans[0].label
         del plans  # each holds the data set
         folder = on_first(lambda: _claim(Path(out) if out else None, label, records))
+        if current_rank().number == 0:
+            stack.callback(_withdraw_unused, folder, records)
 
         trials = [Trial(point, []) for point in points]
         jobs = itertools.product(seeds, zip(trials, requests, records, strict=True))
         for number, (seed, (trial, request, name)) in enumerate(jobs, 1):
             on_first(partial(note, f"Run {number} of {len(seeds) * len(trials)}"))
+            on_first(partial(_announce, folder / name, records[name]))  # another job may have withdrawn it
             arguments = options | {"recipe": request.recipe, "features": request.features}
             arguments |= {"settings": {**request.given, "seed": seed}, "device": device, "tensorboard": tensorboard}
             place = folder / name / f"seed-{seed}"
@@ -155,6 +160,7 @@ def _record(plan: Plan, request: Request) -> dict[str, Any]:
     settings = asdict(plan.config)
     return {name: value for name, value in settings.items() if name not in ("seed", "cuda_graphs")} | {
         "--head": plan.head,
+        "the head's code": None if HEADS.is_built_in(plan.head) else source_digest(HEADS[plan.head]),
         "--recipe": plan.recipe,
         "--features": sorted(spec.id for spec in plan.data.videos.specs.values()),
         "--folds": request.folds,
@@ -176,30 +182,58 @@ def _require_comparable(points: Sequence[Mapping[str, Any]], plans: Sequence[Pla
 
 def _claim(out: Path | None, label: str, records: Mapping[str, dict[str, Any]]) -> Path:
     """`out`, or the first folder under runs/ that is new or holds a part of this sweep."""
-    numbered = (Path("runs", f"{label}-sweep-{number}") for number in itertools.count(1))
-    folder = out or next(place for place in numbered if not place.exists() or _continues(place, records))
+    folder = out or _usual_folder(label, records)
     if obstacle := _obstacle(folder, records):
         raise ReelError(f"{obstacle}: choose another --out")
     for name, record in records.items():
-        write_json(folder / name / PLAN, record)
+        _announce(folder / name, record)
     return folder
 
 
-def _continues(folder: Path, records: Mapping[str, dict[str, Any]]) -> bool:
-    return any((folder / name / PLAN).exists() for name in records) and not _obstacle(folder, records)
+def _usual_folder(label: str, records: Mapping[str, dict[str, Any]]) -> Path:
+    for number in itertools.count(1):
+        folder = Path("runs", f"{label}-sweep-{number}")
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+        if any((folder / name / PLAN).exists() for name in records) and not _obstacle(folder, records):
+            break
+    return folder
 
 
 def _obstacle(folder: Path, records: Mapping[str, dict[str, Any]]) -> str | None:
-    """Runs that an earlier command left must be those that this one asks for."""
+    """What another command has trained here, or is about to, must be what this one asks for."""
     if is_run(folder) or folder.is_file():
         return f"{folder} is in use, and a sweep needs a folder for several runs"
     for name, record in records.items():
         place = folder / name
-        if not any(map(is_run, place.glob("seed-*"))):
-            continue
-        if not (place / PLAN).exists():
+        if not (place / PLAN).exists() and _has_runs(place):
             return f"{place} has runs that no sweep made"
-        earlier = read_json(place / PLAN)
+        earlier = read_json(place / PLAN) if (place / PLAN).exists() else record
         if differing := [key for key in record if earlier.get(key, record[key]) != record[key]]:
             return f"the runs in {place} differ from this command's in {first_few(differing)}"
     return None
+
+
+def _has_runs(place: Path) -> bool:
+    return any(map(is_run, place.glob("seed-*")))
+
+
+def _announce(place: Path, record: dict[str, Any]) -> None:
+    """Of two jobs that come at once, only one writes its plan."""
+    place.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), open(place / PLAN, "x") as file:
+        file.write(json.dumps(record, indent=1))
+    if obstacle := _obstacle(place, {"": record}):
+        raise ReelError(f"{obstacle}: choose another --out")
+
+
+def _withdraw_unused(folder: Path, names: Iterable[str]) -> None:
+    """A sweep that failed to begin leaves its folder free for the mended command."""
+    for place in (folder / name for name in names):
+        with suppress(OSError):
+            if not _has_runs(place):
+                (place / PLAN).unlink()
+                place.rmdir()
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,20 +1,24 @@
 """Another system's predictions, tied to a data set's questions by their ids."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.progress import note
-from reelqa.common.records import COUNTS, SPLITS, Dataset, Question, answer_key
+from reelqa.common.records import SPLITS, Dataset, Question, answer_key, nearest_count
 
+from . import reader_of
 from .columns import Columns
 from .files import tidy
-from .options import AnswerKey, Mark, Options
+from .options import LETTER, TEXT, Mark, Options
+from .splits import split_named
 from .tables import Row, read_rows
-from .videos import plain_number
+from .videos import plain_number, stem
 
 COLUMNS = Columns(
     {
@@ -22,7 +26,8 @@ COLUMNS = Columns(
         "prediction": "prediction predictedanswer predicted pred predanswer modelanswer",  # "answer" may be the truth
         "confidence": "confidence",
         "question": "question questiontext",
-        "video": "video videoid",
+        "video": "video videoid videoname gifname",
+        "split": "split",
     },
     ("id", "prediction"),
     numbers=("confidence",),
@@ -38,17 +43,24 @@ class Said(NamedTuple):
 def read_predictions(path: Path, dataset: Dataset, split: str, is_split_given: bool) -> dict[str, Said]:
     """By the id of each question of the split that has one."""
     questions = {question.id: question for question in dataset.split(split)}
-    rows = _by_id(list(read_rows(path, COLUMNS)), dataset)
+    rows = _by_id([row for row in read_rows(path, COLUMNS) if _may_be_of(row, split)], dataset)
     if not is_split_given:
         _require_no_better_split(path, set(rows), dataset, split)
     _require_known(path, set(rows), dataset, split)
     answered = {id: row for id, row in rows.items() if id in questions and row[1]["prediction"]}
     if not any(questions[id].answer is not None for id in answered):
         raise ReelError(f"{path} has no prediction for any {split} question of {dataset.name}. Is --split right?")
+    videos_named = _video_finder(dataset)
     for id, (where, row) in answered.items():
         _require_same_question(where, row.get("question", ""), questions[id])
+        if (meant := videos_named(row.get("video", ""))) and questions[id].video not in meant:
+            raise _mismatch(where, row["video"], questions[id], questions[id].video)
     answers = _as_answers(list(answered.values()), [questions[id] for id in answered])
     return dict(zip(answered, map(Said, answers, _confidences(list(answered.values()))), strict=True))
+
+
+def _may_be_of(row: Row, split: str) -> bool:
+    return split_named(row[1].get("split", "")) in (None, split)
 
 
 def _by_id(rows: Sequence[Row], dataset: Dataset) -> dict[str, Row]:
@@ -73,15 +85,17 @@ def _ids(dataset: Dataset, split: str) -> set[str]:
 def _require_no_better_split(path: Path, ids: set[str], dataset: Dataset, split: str) -> None:
     """Many sets number each split's questions from the start, so val's ids would pass for some of test's."""
     for other in SPLITS:
-        if ids == _ids(dataset, other) != _ids(dataset, split):
+        if ids and ids == _ids(dataset, other) != _ids(dataset, split):
             raise ReelError(f"{path} has exactly the ids of {dataset.name}'s {other}: give --split {other} or {split}")
 
 
 def _require_known(path: Path, ids: set[str], dataset: Dataset, split: str) -> None:
     """An unknown id may mean that all are counted otherwise, as from 0 and not from 1."""
-    own, every = _ids(dataset, split), {question.id for question in dataset.questions}
-    tell_their_split = len(every) == len(dataset.questions)
-    if unknown := sorted(ids - (every if tell_their_split else own)):
+    own, of_others = _ids(dataset, split), set[str]()
+    if len({question.id for question in dataset.questions}) == len(dataset.questions):  # so an id tells its split
+        splits = (_ids(dataset, other) for other in SPLITS)
+        of_others.update(*(theirs for theirs in splits if 2 * len(ids & theirs) > len(theirs)))  # a few are strays
+    if unknown := sorted(ids - own - of_others):
         examples = first_few([question.id for question in dataset.split(split)])
         raise ReelError(
             f"{path}: {len(unknown):,} of its {len(ids):,} ids ({first_few(unknown)}) are not among those of "
@@ -96,25 +110,71 @@ def _require_same_question(where: str, text: str, question: Question) -> None:
         return "".join(filter(str.isalnum, tidy(text).casefold()))
 
     if letters(text) and letters(question.text) not in letters(text):  # a prompt may add to it
-        raise ReelError(
-            f"{where}: this is about {text[:80]!r}, but the id {question.id} of {question.split} is "
-            f"{question.text[:80]!r}. Mend the ids, or --split."
-        )
+        raise _mismatch(where, text, question, question.text)
+
+
+def _mismatch(where: str, given: str, question: Question, own: str) -> ReelError:
+    return ReelError(
+        f"{where}: this is about {given[:80]!r}, but the id {question.id} of {question.split} is about {own[:80]!r}. "
+        "Mend the ids, or --split."
+    )
+
+
+def _video_finder(dataset: Dataset) -> Callable[[str], set[str]]:
+    """From a name to the set's videos that it may mean, whether or not their files are there."""
+    by_stem, reader = defaultdict(set), reader_of(dataset.name)
+    for video in {question.video for question in dataset.questions}:
+        by_stem[stem(video).casefold()].add(video)
+
+    @cache
+    def find(name: str) -> set[str]:
+        spellings = (name, *reader.spellings(name, dataset.aliases)) if name else ()
+        return {video for spelling in spellings for video in by_stem.get(stem(spelling).casefold(), ())}
+
+    return find
 
 
 def _as_answers(rows: Sequence[Row], questions: Sequence[Question]) -> list[str]:
-    """An option may be named by its text, letter or number. What names none stays as it is, and is wrong."""
+    """What names none of a question's options stays as it is, and is wrong."""
     answers = [tidy(row["prediction"]) for _, row in rows]
     marks = {}
     for place, ((where, _), question) in enumerate(zip(rows, questions, strict=True)):
-        mark = Mark(where, answers[place], Options(question.options, ()))
         if question.form == "count":
             answers[place] = _as_count(answers[place])
-        elif question.options and any(option is not None for option in mark.readings().values()):
-            marks[place] = mark
-    for place, option in zip(marks, AnswerKey().texts(list(marks.values())), strict=True):
-        answers[place] = option
+        elif question.options:
+            marks[place] = Mark(where, answers[place], Options(question.options, ()))
+    options = _options_meant(list(marks.values()))
+    for (place, mark), option in zip(marks.items(), options, strict=True):
+        answers[place] = mark.text if option is None else mark.options.texts[option]
+    if strays := [mark for mark, option in zip(marks.values(), options, strict=True) if option is None]:
+        note(f"{len(strays):,} predictions name no option, and are wrong ({strays[0].where}: {strays[0].text[:40]!r}).")
     return answers
+
+
+def _options_meant(marks: Sequence[Mark]) -> list[int | None]:
+    """By the way of naming them that fits most rows. Texts and letters are understood in any file."""
+    readings = list(map(_readings, marks))
+    fits = Counter(way for own in readings for way in own)
+
+    def read_as(way: str) -> list[int | None]:
+        return [next((own[usable] for usable in (way, TEXT, LETTER) if usable in own), None) for own in readings]
+
+    best, *equals = [way for way in fits if fits[way] == max(fits.values())] or [TEXT]
+    options = read_as(best)
+    for other in equals:
+        for mark, one, another in zip(marks, options, read_as(other), strict=True):
+            if one != another:
+                raise ReelError(
+                    f"{mark.where}: the prediction {mark.text} could be {best} or {other}, and no other row tells. "
+                    "Write the predictions as letters (A for the first option)"
+                )
+    return options
+
+
+def _readings(mark: Mark) -> Mapping[str, int]:
+    with suppress(ReelError):  # its letter and its text disagree
+        return {way: option for way, option in mark.readings().items() if option is not None}
+    return {}
 
 
 def _number(text: str) -> float:
@@ -125,7 +185,7 @@ def _number(text: str) -> float:
 
 def _as_count(text: str) -> str:
     number = _number(text)
-    return text if math.isnan(number) else str(round(min(max(number, COUNTS[0]), COUNTS[-1])))
+    return text if math.isnan(number) else str(nearest_count(number))
 
 
 def _confidences(rows: Sequence[Row]) -> list[float]:

@@ -19,6 +19,8 @@ FRAME_FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 class FrameFolder:
     """A folder's pictures, in the order of the numbers in their names, as a video of three frames a second."""
 
+    origin = 0.0
+
     def __init__(self, path: Path, tick: Callable[[], None]) -> None:
         self._files = [path / name for name in frame_names(path)]
         if not self._files:

@@ -73,8 +73,9 @@ def chosen_frames(path: Path | str, choose: Callable[[int], np.ndarray], span: S
     return _read_named(path, sample)
 
 
-def video_duration(path: Path | str) -> float:
-    return _read_named(path, lambda video: video.duration)
+def video_extent(path: Path | str) -> tuple[float, float]:
+    """In seconds: the file's own timestamp for the first frame, from which all our times count, and the duration."""
+    return _read_named(path, lambda video: (video.origin, video.duration))
 
 
 def _read_named(path: Path | str, use: Callable[[VideoSource], T]) -> T:

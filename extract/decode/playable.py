@@ -13,7 +13,7 @@ from .video import DecodeOptions
 
 LONGEST_SIDE = 640
 MOST_FRAMES = 10_000  # a longer video is thinned evenly
-TICK = Fraction(1, 90_000)
+TICK = Fraction(1, 10_000)  # MP4 counts a frame's length in 31 bits
 
 
 def write_playable(source: Path, target: Path, tick: Callable[[], None]) -> None:

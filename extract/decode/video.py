@@ -45,7 +45,10 @@ class DecodeOptions:
 
 
 class VideoFile:
-    """`times` holds each displayed frame's start in seconds, from 0; `duration` is where the last one ends."""
+    """`times` holds each displayed frame's start in seconds, from 0; `duration` is where the last one ends.
+
+    `origin` is the file's own timestamp for time 0.
+    """
 
     def __init__(self, path: Path, options: DecodeOptions) -> None:
         self._path, self._tick, self._threads, self._nvdec = path, options.tick, options.threads, options.nvdec
@@ -161,6 +164,7 @@ class VideoFile:
             raise ReelError("the video has no frame that can be decoded")
         timed = bool(self._time_base and stamps[0] != NO_TIME and (np.diff(stamps) > 0).all())
         self.times = (stamps - stamps[0]) * self._time_base if timed else np.arange(len(stamps)) * self._period
+        self.origin = float(stamps[0] * self._time_base) if timed else 0.0
         self.duration = float(self.times[-1]) + ((timed and self._last_period) or self._period)
         return timed
 

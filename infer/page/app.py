@@ -1,5 +1,6 @@
 """What each address does. The page itself uses the same ones as a program would."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
@@ -16,8 +17,10 @@ from reelqa.common.datasets import FRAME_SUFFIXES
 from reelqa.common.errors import ReelError
 from reelqa.common.limits import MAX_OPTIONS, MAX_QUESTION_CHARS
 from reelqa.common.web import picture_url, render_page
-from reelqa.extract.decode.frames import video_duration
+from reelqa.extract.decode.frames import video_extent
 from reelqa.infer.answerer import Answerer
+from reelqa.infer.explanation import Answer
+from reelqa.train.runs.folder import short_name
 
 from .uploads import Upload, Uploads, by_own_name
 
@@ -26,7 +29,7 @@ T = TypeVar("T")
 MAX_QUESTIONS = 50
 MAX_PARTS = 1000  # of a form: its files and other fields
 FORM_BYTES = 2**20  # that a request may have beside its video
-THUMBNAIL = 240
+THUMBNAIL = 320  # pixels, at most
 LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.I)  # on any port, as through an SSH tunnel
 ONE_TEXT = ("video_id", "start", "end", "decoding")
 MANY_TEXTS = ("question", "option")
@@ -43,6 +46,10 @@ def make_app(answerer: Answerer, uploads: Uploads, model_thread: Executor, max_u
 
     def by_model(work: Callable[..., T], *arguments: Any, **named: Any) -> T:
         return model_thread.submit(work, *arguments, **named).result()
+
+    def answers(video: Path, inputs: dict[str, Any], most: int) -> list[Answer]:
+        choices = {"candidates": _options(), "decoding": request.form.get("decoding")}
+        return by_model(answerer.ask_many, video, _questions(most), **choices, **inputs)
 
     def shown_frames(video: Path, inputs: dict[str, Any]) -> list[dict[str, Any]]:
         frames = by_model(answerer.timed_frames, video, **inputs)
@@ -75,11 +82,11 @@ def make_app(answerer: Answerer, uploads: Uploads, model_thread: Executor, max_u
         upload = uploads.add(files)
         try:
             with by_own_name(upload):
-                duration = video_duration(upload.path)
+                origin, duration = video_extent(upload.path)
         except ReelError:
             uploads.remove(upload)
             raise
-        return jsonify(video_id=upload.id, duration=duration), 201
+        return jsonify(video_id=upload.id, duration=duration, first_timestamp=origin), 201
 
     @app.delete("/api/videos/<id>")
     def remove_video(id: str) -> tuple[str, int]:
@@ -93,9 +100,7 @@ def make_app(answerer: Answerer, uploads: Uploads, model_thread: Executor, max_u
     @app.post("/api/ask")
     def ask() -> Response:
         with _subject(uploads) as (video, inputs):
-            choices = {"candidates": _options(), "decoding": request.form.get("decoding")}
-            answers = by_model(answerer.ask_many, video, _questions(MAX_QUESTIONS), **choices, **inputs)
-        return jsonify([answer.as_json() for answer in answers])
+            return jsonify([answer.as_json() for answer in answers(video, inputs, MAX_QUESTIONS)])
 
     @app.post("/api/frames")
     def frames() -> Response:
@@ -105,7 +110,8 @@ def make_app(answerer: Answerer, uploads: Uploads, model_thread: Executor, max_u
     @app.post("/api/explain")
     def explain() -> Response:
         with _subject(uploads) as (video, inputs):
-            found = by_model(answerer.explain, video, *_questions(1), _options(), **inputs)
+            [answer] = answers(video, inputs, most=1)
+            found = by_model(answerer.explain, video, answer, _options(), **inputs)
             pictures = shown_frames(video, inputs)
         return jsonify(vars(found) | {"answer": found.answer.as_json(), "bars": found.bars, "frames": pictures})
 
@@ -118,7 +124,7 @@ def _page(answerer: Answerer, max_upload: int) -> str:
         Path(__file__).with_name("page.html"),
         allowed="connect-src 'self'; media-src 'self' blob:",
         run=run,
-        name=run.folder.resolve().name.encode(errors="replace").decode(),
+        name=short_name(run.folder),
         datasets=[ref.partition("@")[0] for ref in run.datasets],
         side_files=answerer.side_files,
         data={
@@ -195,9 +201,7 @@ def _options() -> list[str]:
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
-    image = Image.fromarray(pixels)
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    return picture_url(image)
+    return picture_url(Image.fromarray(pixels).reduce(math.ceil(max(pixels.shape) / THUMBNAIL)))
 
 
 def _size(count: int) -> str:

@@ -1,6 +1,6 @@
 const SHORT_SECONDS = 120; // a longer video is not read before a question says which span of it is meant
 const SAME_LENGTH = 0.25; // seconds by which the browser's idea of a video's length may differ from ours
-const INTO_FRAME = 0.002; // seconds, so that rounding does not show the frame before
+const INTO_FRAME = 0.008; // seconds, so that neither rounding nor a slightly late start shows the frame before
 const TRACED = 5; // answers
 
 const player = byId("player");
@@ -9,10 +9,10 @@ const form = byId("asking");
 /** The video on the page. Whatever was begun for an earlier one finds that it is no longer this, and ends there. */
 let current = null;
 
-async function post(video, address, body) {
+async function post(address, body, signal) {
   let response;
   try {
-    response = await fetch(address, { method: "POST", body, signal: video.leaving.signal });
+    response = await fetch(address, { method: "POST", body, signal });
   } catch {
     throw new Error("the server does not answer, or a file has changed since it was chosen.");
   }
@@ -24,7 +24,7 @@ async function post(video, address, body) {
 function upload(video) {
   const body = new FormData();
   for (const file of video.files) body.append("video", file);
-  video.uploaded = post(video, "api/videos", body);
+  video.uploaded = post("api/videos", body); // never cut short, since deleting it takes its id
   return video.uploaded;
 }
 
@@ -33,7 +33,7 @@ async function askAbout(video, address, fields) {
   const send = ({ video_id }) => {
     const body = new FormData();
     for (const [name, value] of [["video_id", video_id], ...fields]) body.append(name, value);
-    return post(video, address, body);
+    return post(address, body, video.leaving.signal);
   };
   try {
     return await send(await video.uploaded);
@@ -93,7 +93,7 @@ function loads(source) {
 
 /** The file itself where the browser reads it as we do, and else the server's copy. */
 async function play(video) {
-  const { video_id, duration } = await video.uploaded;
+  const { video_id, duration, first_timestamp } = await video.uploaded;
   const about = `${video.name}, ${clock(duration)}`;
   const say = (text) => (byId("video-status").textContent = text);
   const playCopy = async () => {
@@ -105,7 +105,8 @@ async function play(video) {
     say(`${about}. ${plays ? "This is a converted copy, without sound." : "It cannot be played here; you can still ask."}`);
   };
   player.setAttribute("aria-label", video.name);
-  const plays = video.files.length === 1 && (await loads(URL.createObjectURL(video.files[0])));
+  const startsAtZero = Math.abs(first_timestamp) < INTO_FRAME; // browsers differ in where they count from
+  const plays = video.files.length === 1 && startsAtZero && (await loads(URL.createObjectURL(video.files[0])));
   if (video !== current) return;
   if (!plays || !player.videoWidth || !(Math.abs(player.duration - duration) <= SAME_LENGTH)) return playCopy();
   player.onerror = playCopy; // some faults show only on the way
@@ -238,7 +239,7 @@ function explanationOnDemand(video, fields) {
 
 function describeEvidence({ answer, frames, evidence, bars }) {
   const note = (text) => element("p", { class: "quiet small" }, text);
-  if (!evidence) return [note("This run reads no features of whole frames, so no frame is evidence.")];
+  if (!evidence) return [note("This run cannot say what each frame adds to this answer.")];
   const meaning = `What each frame adds to the log-odds of “${answer.answer}”, against the video's mean frame.`;
   const isEven = bars.every((length) => Math.abs(length) < 0.1);
   return [note(`${meaning}${isEven ? " No frame matters more than the others." : ""}`), frameList(frames, evidence, bars)];

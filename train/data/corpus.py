@@ -42,8 +42,7 @@ class Corpus:
         return self._usable.issuperset(question.clip_ids)
 
     def labelled(self, split: str | None = None) -> list[Question]:
-        """Those with an answer, of one split or of all."""
-        return [q for q in self.dataset.questions if q.answer is not None and split in (None, q.split)]
+        return self.dataset.labelled(split)
 
     def usable(self, split: str | None = None) -> list[Question]:
         return list(filter(self.has_features, self.labelled(split)))

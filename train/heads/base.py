@@ -170,9 +170,12 @@ class Head(nn.Module, ABC):
     def log_odds(
         self, questions: Sequence[Question], videos: Videos, answer: str, candidates: Sequence[str] = ()
     ) -> list[float]:
-        """Of one answer to each question. As it stands, it goes by what `predict` lists."""
+        """Of one answer to each question. As it stands, it goes by what `predict` lists, and is NaN for any other."""
         odds = []
         for prediction in self.predict(questions, videos, None, candidates or self.vocabulary or ()):
+            if not any(is_correct(text, answer) for text, _ in prediction.candidates):
+                odds.append(math.nan)
+                continue
             own = sum(p for text, p in prediction.candidates if is_correct(text, answer))
             others = sum(p for text, p in prediction.candidates if not is_correct(text, answer))
             lists_all = own + others > 1 - ROUNDING  # near certainty, 1 - own would be mere rounding

@@ -29,7 +29,10 @@ def shown_rows(videos: Videos, clip: str) -> Rows | None:
 
 
 def frame_evidence(head: Head, question: Question, videos: Videos, answer: str) -> list[float] | None:
-    """What each of `shown_rows` adds to the answer's log-odds. None for a scene, and where the head reads no frames."""
+    """What each of `shown_rows` adds to the answer's log-odds.
+
+    None for a scene, and where the head reads no frames or does not always give this answer a probability.
+    """
     clip, *further_shots = question.clip_ids
     if further_shots or head.config.blind or (shown := shown_rows(videos, clip)) is None:
         return None
@@ -37,6 +40,8 @@ def frame_evidence(head: Head, question: Question, videos: Videos, answer: str) 
     each, every = np.eye(count, dtype=bool), np.ones((1, count), bool)
     kept = np.concatenate([every, ~every, ~each, each])
     odds = _log_odds(head, question, _variants(videos, clip, shown.times, kept), answer)
+    if np.isnan(odds).any():
+        return None
     with_all, with_none, without_each, with_each = np.split(odds, [1, 2, 2 + count])
     return ((with_all - without_each + with_each - with_none) / 2).tolist()
 

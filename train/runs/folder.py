@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,13 @@ def is_vacant(folder: Path) -> bool:
         return not folder.exists()
     names = {name for name in os.listdir(folder) if not name.endswith(TEMPORARY)}
     return not names or (LOCK in names and names.isdisjoint({RUN_RECORD, CHECKPOINT, WEIGHTS}))
+
+
+def short_name(folder: Path | str) -> str:
+    """Enough of a run's path to know it by. A sweep's runs are SWEEP/KEY=VALUE/seed-N."""
+    place = Path(folder).resolve()
+    depth = 1 if not re.fullmatch(r"seed-\d+", place.name) else 3 if "=" in place.parent.name else 2
+    return "/".join(place.parts[1:][-depth:]).encode(errors="replace").decode()
 
 
 def taken(folder: Path) -> ReelError:

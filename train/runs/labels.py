@@ -1,9 +1,9 @@
 """What tells some runs apart: the labels of their rows in a table."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Self
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from reelqa.cache import FeatureSpec
 from reelqa.cache.naming import distinguishing
@@ -11,86 +11,84 @@ from reelqa.common.errors import ReelError
 from reelqa.common.files import json_digest
 from reelqa.train.heads.config import LoopConfig
 
+from .folder import short_name
 from .record import Run
 
 Label = dict[str, Any]  # by column; None where a run has no such setting
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
-    """Of one run."""
+class Fact(NamedTuple):
+    """One run's entry in a column."""
 
-    choices: dict[str, Any]  # what `train` takes beside the settings
-    settings: dict[str, Any]  # those that have an effect, and do not follow from the others
-    usual: dict[str, Any]  # its recipe's
-    config: Any
-
-    @classmethod
-    def of(cls, run: Run, features: Mapping[str, str], refs: set[str]) -> Self:
-        """`features` names each of all the runs' feature sets, and `refs` are their data sets."""
-        try:
-            config = run.config
-            settings, usual = asdict(config), asdict(run.head_class.recipes[run.recipe])
-        except ReelError:  # as without its plug-in
-            config, settings, usual = LoopConfig(), run.settings, run.settings
-        choices = {
-            "head": run.head,
-            "recipe": run.recipe,
-            "trained on": ", ".join(_short_ref(ref, refs) for ref in run.datasets),
-            "features": " + ".join(features[spec.id] for spec in run.features) or "none",
-            "from": Path(run.began_from["folder"]).name if run.began_from else None,
-            "folds": run.folds or None,
-        }
-        left_out = {*config.unused(), *config.derived}
-        own = {name: value for name, value in settings.items() if name not in left_out}
-        return cls(choices=choices, settings=own, usual=usual, config=config)
-
-    @property
-    def family(self) -> Hashable:
-        return self.choices["head"], self.choices["recipe"]
-
-    def peers(self, name: str) -> Hashable:
-        """Equal for the runs between which a difference in this setting is worth showing."""
-        if name in self.config.incidental:
-            others = {key: value for key, value in self.settings.items() if key not in self.config.incidental}
-            return json_digest([self.choices, others])
-        if name in self.config.adaptive:  # another language model or data set would explain it
-            return self.family, self.choices["trained on"], self.settings.get("language_model")
-        return self.family
-
-    def departs_in(self, name: str) -> bool:
-        """Whether the user has changed the recipe's value."""
-        may_follow = name in (*self.config.adaptive, *self.config.incidental)
-        return name in self.settings and not may_follow and self.settings[name] != self.usual.get(name)
+    value: Any
+    peers: Hashable = None  # the column is shown if two runs with equal peers differ in it
+    is_unusual: bool = False  # it is also shown if any runs differ, and one's value is not its recipe's
 
 
 def labels_of(runs: Sequence[Run]) -> list[Label]:
     """The choices and settings in which the runs differ. The settings that a recipe brings are told by its name."""
     specs = {spec.id: spec for run in runs for spec in run.features}
     features = {id: _features_name(spec, list(specs.values())) for id, spec in specs.items()}
-    refs = {ref for run in runs for ref in run.datasets}
-    facts = [Facts.of(run, features, refs) for run in runs]
-    choices = dict.fromkeys(name for own in facts for name in own.choices)
-    settings = dict.fromkeys(name for own in facts for name in own.settings)
-    columns = [name for name in choices if _differs(facts, lambda own, name=name: own.choices[name])]
-    shown = [name for name in settings if _tells(name, facts)]
-    return [
-        {name: own.choices[name] for name in columns} | {name: own.settings.get(name) for name in shown}
-        for own in facts
-    ]
+    refs, origins = {ref for run in runs for ref in run.datasets}, _origin_names(runs)
+
+    def facts(run: Run) -> dict[str, Fact]:
+        choices = {
+            "head": run.head,
+            "recipe": run.recipe,
+            "trained on": ", ".join(_short_ref(ref, refs) for ref in run.datasets),
+            "features": " + ".join(features[spec.id] for spec in run.features) or "none",
+            "from": run.began_from and origins[run.began_from["model_digest"]],
+            "folds": run.folds or None,
+        }
+        return {name: Fact(value) for name, value in choices.items()} | _settings(run, choices) | _versions(run)
+
+    table = list(map(facts, runs))
+    columns = [name for name in dict.fromkeys(name for own in table for name in own) if _tells(name, table)]
+    return [{name: own[name].value if name in own else None for name in columns} for own in table]
 
 
-def _differs(facts: Sequence[Facts], value: Callable[..., Any]) -> bool:
-    return len(set(map(value, facts))) > 1
-
-
-def _tells(name: str, facts: Sequence[Facts]) -> bool:
-    having = [own for own in facts if name in own.settings]
-    values = {(own.peers(name), own.settings[name]) for own in having}
-    if len(values) > len({peers for peers, _ in values}):
+def _tells(name: str, table: Sequence[dict[str, Fact]]) -> bool:
+    facts = [own[name] for own in table if name in own]
+    if len({(fact.peers, fact.value) for fact in facts}) > len({fact.peers for fact in facts}):
         return True
-    in_other_families = _differs(facts, lambda own: own.family) and _differs(facts, lambda own: own.settings.get(name))
-    return in_other_families and any(own.departs_in(name) for own in facts)
+    any_differ = len(facts) < len(table) or len({fact.value for fact in facts}) > 1
+    return any_differ and any(fact.is_unusual for fact in facts)
+
+
+def _settings(run: Run, choices: Label) -> dict[str, Fact]:
+    """Those that have an effect, and do not follow from the others."""
+    try:
+        config = run.config
+        settings, usual = asdict(config), asdict(run.head_class.recipes[run.recipe])
+    except ReelError:  # as without its plug-in
+        config, settings, usual = LoopConfig(), run.settings, run.settings
+    left_out = {*config.unused(), *config.derived}
+    essential = {name: value for name, value in settings.items() if name not in config.incidental}
+    return {
+        name: Fact(value, (run.head, run.recipe), is_unusual=value != usual[name])
+        if name in essential
+        else Fact(value, json_digest([choices, essential]))
+        for name, value in settings.items()
+        if name not in left_out
+    }
+
+
+def _versions(run: Run) -> dict[str, Fact]:
+    """The start of a hash, for what can change under one name."""
+    sets, questions = tuple(run.datasets), json_digest(list(run.datasets.values()))
+    inputs = sets, questions, run.folds, tuple(sorted(spec.id for spec in run.features))
+    return {
+        "train questions": Fact(questions[:6], sets),
+        "val or videos": Fact(run.data_digest[:6], inputs),
+        "head's code": Fact(run.head_source and run.head_source[:6], run.head),
+    }
+
+
+def _origin_names(runs: Sequence[Run]) -> dict[str, str]:
+    """Of the runs that these began from, by their digests."""
+    names = {run.began_from["model_digest"]: short_name(run.began_from["folder"]) for run in runs if run.began_from}
+    uses = Counter(names.values())
+    return {digest: f"{name} ({digest[:6]})" if uses[name] > 1 else name for digest, name in names.items()}
 
 
 def _short_ref(ref: str, refs: set[str]) -> str:

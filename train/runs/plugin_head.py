@@ -2,7 +2,6 @@
 
 import ast
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,16 +38,12 @@ def witness(head: Head, specs: list[FeatureSpec]) -> list[float] | None:
         rows[spec.kind] = {"v": Rows(values, steps.astype(np.int32), steps.astype(np.float32))}.__getitem__
     videos = Videos({"v": Clip("v", "v")}, {spec.kind: spec for spec in specs}, rows)
     questions = [Question(str(number), "", "v", text) for number, text in enumerate(QUESTIONS)]
-    config = head.config
-    head.config = replace(config, precision="fp32")
     try:
-        with torch.random.fork_rng([]):
+        with head.in_fp32(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             predictions = head.predict(questions, videos, next(iter(head.decodings), None))
     except Exception:  # someone else's code, on input that it may not expect
         return None
-    finally:
-        head.config = config
     probabilities = [candidate.probability for made in predictions for candidate in made.candidates]
     return np.log(np.maximum(probabilities, 1e-30)).tolist()
 

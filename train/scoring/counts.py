@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from reelqa.common.records import COUNTS, Question
+from reelqa.common.records import COUNTS, Question, nearest_count
 
 from .bootstrap import interval
 from .scores import GroupScorer
@@ -20,7 +20,7 @@ def squared_error(prediction: str | float | None, answer: str | None) -> int:
     low, high, label = COUNTS[0], COUNTS[-1], int(answer or 0)
     with suppress(TypeError, ValueError):
         if not math.isnan(number := float(prediction)):  # type: ignore[arg-type]
-            return (round(min(max(number, low), high)) - label) ** 2
+            return (nearest_count(number) - label) ** 2
     return max(label - low, high - label) ** 2
 
 

@@ -77,6 +77,11 @@ def remarks(runs: Mapping[str, dict[str, Any]]) -> list[str]:
     ]
 
 
+def measure_of(metrics: dict[str, Any]) -> str:
+    """The figure that runs are ranked by."""
+    return "mse" if "mse" in metrics else "accuracy"
+
+
 def accuracy_name(metrics: dict[str, Any]) -> str:
     return "exact match" if "bleu1" in metrics else "accuracy"
 

@@ -42,7 +42,7 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class ModelScores:
     """Scores are in percent, or in squared counts. Their intervals hold the seeds fixed."""
 
     name: str
@@ -89,7 +89,7 @@ class Model:
         return None if None in values else float(np.mean(values))
 
 
-def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> list[Row]:
+def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> list[ModelScores]:
     """Each group is a model's seeds. Where there is only one, its seeds are set against each other, above its mean."""
     models = contenders = [Model(group) for group in groups]
     if is_one_model := len(groups) == 1 and len(groups[0]) > 1:
@@ -102,11 +102,11 @@ def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> li
     def scaled(percents: Interval) -> Interval:
         return Interval(*(percent * unit / 100 for percent in percents))
 
-    def row(model: Model, name: str) -> Row:
+    def row(model: Model, name: str) -> ModelScores:
         error = model.error_of_difference(first) if model in others else None
         seen, label = model.mean_of("seen_videos"), model.results[0].label
         seed = {"seed": model.results[0].seed if model in contenders else None} if is_one_model else {}
-        return Row(
+        return ModelScores(
             name=name,
             runs=[result.folder for result in model.results],
             settings=label | seed,

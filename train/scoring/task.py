@@ -135,6 +135,11 @@ class EvalTask:
         return (own_folder and self._is_own_set) or sorted(read_results(folder)) == self.asked
 
 
+def usual_splits(run: Run) -> list[str]:
+    """Where to look for the scores that `evaluate` gives by default."""
+    return [FOLDS] if run.folds else ["test", "val"]
+
+
 def folder_name(stem: str, decoding: str | None) -> str:
     return stem if decoding in (None, GREEDY) else f"{stem}-{decoding}"
 

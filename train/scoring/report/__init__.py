@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from reelqa.common.records import Question
 from reelqa.common.web import render_page
 from reelqa.train.engine.loop import best_epoch
+from reelqa.train.runs.folder import short_name
 from reelqa.train.runs.record import Run
 from reelqa.train.scoring import figures
 from reelqa.train.scoring.scores import group_names
@@ -38,7 +39,7 @@ def render_report(
         Path(__file__).with_name("report.html"),
         name=name,
         run=run,
-        origin=Path(run.began_from["folder"]).name if run and run.began_from else None,
+        origin=short_name(run.began_from["folder"]) if run and run.began_from else None,
         kept=kept,
         metrics=metrics,
         figures=figures,

@@ -13,7 +13,7 @@ from reelqa.train.answer_files import csv_text
 from reelqa.train.runs.labels import cell
 
 from .figures import MSE, SEEN_COLUMNS, seen_cells
-from .side_by_side import Result, Row
+from .side_by_side import ModelScores, Result
 
 DIFFERENCE = "paired difference from the first"
 DEVIATION, EACH_SEED, ERROR = "SD over seeds", "each seed", "its SE over seeds"
@@ -37,7 +37,7 @@ class Comparison:
     questions: int
     videos: int
     chance: float | None  # where the questions have options
-    rows: list[Row]
+    rows: list[ModelScores]
     notes: list[str]  # why some scores may mislead
     results: list[Result] = field(repr=False, compare=False)  # each run's, in the order given
 
@@ -90,7 +90,7 @@ def require_two(runs: int) -> None:
         raise ReelError(f"--diff lists where two runs part, and these are {runs}: give two")
 
 
-def _seeds(row: Row) -> int | None:
+def _seeds(row: ModelScores) -> int | None:
     return None if None in row.by_seed else len(row.by_seed)
 
 
@@ -111,7 +111,7 @@ def _figures(comparison: Comparison) -> list[dict[str, str]]:
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:.{places}f}"
 
-    def figures(row: Row) -> dict[str, str]:
+    def figures(row: ModelScores) -> dict[str, str]:
         cells = {"seeds": cell(_seeds(row))} if has_seeds and has_models else {}
         cells[measure] = row.score.text("", places)
         if has_seeds:
