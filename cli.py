@@ -56,7 +56,7 @@ class Commands(click.Group):
                 raise
             raise click.ClickException(str(error)) from error
         except KeyboardInterrupt as stop:
-            note("\nInterrupted. Finished work is kept: run it again to go on, `train` with --resume.")
+            note("\nInterrupted. Finished work is kept: run the same command again to go on, `train` with --resume.")
             sys.exit(128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT))
 
 

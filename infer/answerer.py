@@ -141,9 +141,10 @@ class Answerer:
         return as_confidences(self.head.explain(blank, videos, candidates), answer, calibration)
 
     def _question(self, subject: Subject, text: str, options: Sequence[str]) -> Question:
-        return self.run.as_asked(
-            subject.blank._replace(text=tidy(text), options=tuple(filter(None, map(tidy, options))))
-        )
+        given = tuple(filter(None, map(tidy, options)))
+        if len(given) == 1:
+            raise ReelError(f"{given[0][:80]!r} is the only option, and would be chosen whatever the video shows")
+        return self.run.as_asked(subject.blank._replace(text=tidy(text), options=given))
 
     def frames(self, video: Location, *, start: Time = None, end: Time = None) -> np.ndarray | None:
         """uint8 [up to 16, H, W, 3]: the frames that the head sees, or some of them.

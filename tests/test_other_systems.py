@@ -56,6 +56,7 @@ def test_a_runs_own_predictions_score_as_the_run_does_without_cache_or_videos(ro
     for order in ["run", "theirs"], ["theirs", "run"]:
         comparison = compare(order)
         assert [row.name for row in comparison.rows] == order and comparison.rows[1].difference.mean == 0
+        assert "none on any question" in str(comparison)
         assert comparison.disagreements() == [] and "another system's" in str(comparison)
     with pytest.raises(ReelError, match="theirs has scores only for test"):
         compare(["run", "theirs"], "val")
@@ -91,6 +92,33 @@ def test_what_would_be_scored_against_the_wrong_questions_is_refused(pets, rows,
     with pytest.raises(ReelError, match=message):
         score(write("said.csv", *rows), "pets", "out")
     assert not Path("out").exists()
+
+
+def test_scores_from_before_an_answer_was_mended_are_not_compared(pets):
+    score(write("said.csv", ("id", "prediction"), (1, "dog")), "pets", "out")
+    Path("data/pets/test.csv").write_text(Path("data/pets/test.csv").read_text().replace("dog", "wolf"))
+    with pytest.raises(ReelError, match="out was scored before .*test.csv changed"):
+        compare("out")
+    score("said.csv", "pets", "out")
+    assert compare("out").records()[0].items() >= {"accuracy": 0, "unanswered": 3}.items()
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        {"7_0": "he jumps up", "7_1": "a ball"},
+        {"7": {"0": "he jumps up", "1": "a ball"}},
+        {"7_0": {"prediction": "he jumps up", "answer": "x"}, "7_1": {"prediction": "a ball"}},
+    ],
+)
+def test_one_json_object_by_id_and_a_sets_own_metrics_in_compare(said):
+    asked = (7, 0, "CW", "why", "he jumps up"), (7, 1, "DO", "what", "the ball")
+    write("data/nextqa/test.csv", ("video", "qid", "type", "question", "answer"), *asked)
+    Path("said.json").write_text(json.dumps(said))
+    metrics = score("said.json", "nextqa", "out")
+    [record] = compare("out").records()
+    assert (record["accuracy"], record["bleu1"]) == (50, pytest.approx(80)) and "BLEU-1" in str(compare("out"))
+    assert record.get("wups0") == metrics.get("wups0")
 
 
 def test_rows_of_another_split_are_passed_over_but_not_strays():
@@ -131,6 +159,7 @@ def test_only_scores_of_the_same_file_are_replaced(pets):
         [1, 3, 2, 9],
         ["red", "C. blue", "green", 0],
         ["red", "c", "b", "B. red"],
+        ["Answer: A", "The answer is (C).", "**B**\n\nAs the frames show.", "A or B"],
     ],
     ids=str,
 )
@@ -139,24 +168,29 @@ def test_an_option_is_named_by_its_text_letter_or_number(said):
     write("data/mc/test.csv", ("video", "question", "options", "answer"), *asked)
     metrics = score(write("said.csv", ("id", "prediction"), *enumerate(said, 1)), "mc", "out")
     assert metrics["accuracy"] == 50 and [line["option_index"] for line in lines("out")] == [0, 2, 1, None]
+    assert "1 predictions name no option" in str(compare("out"))
 
 
 def test_counts_are_rounded_and_clipped_and_a_workbooks_cells_are_read():
-    rows = "".join(f"g{n}\thow many times\t{answer}\tC{n}\n" for n, answer in enumerate([3, 10, 2]))
+    rows = "".join(f"g{n}\thow many times\t{answer}\tC{n}\n" for n, answer in enumerate([3, 10, 2, 4]))
     Path("data/tgif").mkdir(parents=True)
     Path("data/tgif/Test_count_question.csv").write_text(f"gif_name\tquestion\tanswer\tvid_id\n{rows}")
     book = Workbook()
-    for row in ("id", "prediction", "confidence"), ("C0", 3.2, 0.5), ("C1", 14, 1), ("C2", "often", 0.25):
+    for row in (
+        ("id", "prediction", "confidence"),
+        ("C0", 3.2, 0.5),
+        ("C1", 14, 1),
+        ("C3", "Four times.", 1),
+        ("C2", "often", 0.25),
+    ):
         book.active.append(row)
     book.save("said.xlsx")
     metrics = score("said.xlsx", "tgif-count", "out")
-    assert (metrics["accuracy"], metrics["mse"]) == pytest.approx((200 / 3, 64 / 3))
-    assert compare(["out"]).rows[0].score.mean == pytest.approx(64 / 3)
+    assert (metrics["accuracy"], metrics["mse"]) == pytest.approx((75, 16))
+    assert compare(["out"]).rows[0].score.mean == pytest.approx(16)
 
 
 def test_hgas_published_predictions_get_its_published_wups(real_data):
     folder = real_data / "annotations/nextqa"
-    nested = json.loads((folder / "hga-val-predictions.json").read_text())
-    rows = ((video, qid, text) for video, own in nested.items() for qid, text in own.items())
-    metrics = score(write("hga.csv", ("video", "qid", "prediction"), *rows), "nextqa", "out", data=folder, split="val")
+    metrics = score(folder / "hga-val-predictions.json", "nextqa", "out", data=folder, split="val")
     assert metrics["wups0"] == pytest.approx(21.48, abs=0.25) and metrics["missing_predictions"] == 0

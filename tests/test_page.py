@@ -119,6 +119,14 @@ def evidence(item):
     return [float(text) for text in item.locator(".figure").all_inner_texts()]
 
 
+def expect_held(page, held, names):
+    """The page deletes an upload without waiting for that."""
+    for _ in range(200):
+        if held() != names:
+            page.wait_for_timeout(50)
+    assert held() == names
+
+
 def test_answers_pile_up_beside_their_video_until_another_is_dropped(page, folder, held, answerer):
     ask(page, QUESTION)
     expect(page.get_by_role("alert").filter(has_text="choose a video first")).to_be_visible()
@@ -145,7 +153,7 @@ def test_answers_pile_up_beside_their_video_until_another_is_dropped(page, folde
     expect(page.locator("#answers > li")).to_have_count(0)
     expect(ask(page, QUESTION).locator("b")).to_have_text("red")
     expect(page.locator("body")).not_to_contain_text("blue$")
-    assert held() == ["red.gif"]
+    expect_held(page, held, ["red.gif"])
 
 
 def test_a_late_answer_for_the_old_video_is_discarded(page, folder, answerer, monkeypatch):
@@ -181,6 +189,11 @@ def test_faults_look_like_faults_and_the_page_goes_on(page, folder, server, held
     expect(item.get_by_role("alert")).to_contain_text("the limit is 2,000")
     expect(item.locator("b")).to_have_count(0)
     check_layout(page, "page-fault", [390])
+    drop(page, folder / "broken.mp4")
+    expect(page.locator("#video-error")).to_contain_text("broken.mp4")
+    expect(page.locator("#answers .about")).to_have_text(["red.gif"])
+    expect(page.locator("#player")).to_be_visible()
+    assert held() == ["red.gif"]
     for upload in list(server._uploads._held.values()):  # as after a day, or a restart
         server._uploads.remove(upload)
     expect(ask(page, QUESTION).locator("b")).to_have_text("red")
@@ -289,6 +302,7 @@ def test_each_refusal_has_its_status_and_cause(server, folder, held, tmp_path):
         (404, "not found", post(server, "asked")),
         (413, "1 MB", post(server, "ask", {"video": folder / "large.mp4"}, question="what")),
         (422, "broken.mp4: not a video", post(server, "ask", {"video": folder / "broken.mp4"}, question="what")),
+        (422, "the only option", post(server, "ask", video, question="what", option="red, blue")),
         (422, "the question is empty", post(server, "ask", video, question=" ")),
         (422, "cannot use 0.srt", post(server, "ask", video | {"subtitles": folder / "data/0.srt"}, question="what")),
     ]

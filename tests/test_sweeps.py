@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import subprocess
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +19,18 @@ from markdown_it import MarkdownIt
 from test_evaluation import cells
 from test_training import assert_same
 from text_videos import reelqa
-from toy import FAST, SPEC, make_toy, store
+from toy import FAST, SPEC, make_toy, store, write_questions
+from videos import write_clips
 
 from reelqa.cli import main
 from reelqa.common.errors import ReelError
 from reelqa.common.plugins import load_plugin
 from reelqa.common.table import as_markdown
+from reelqa.extract import extract
 from reelqa.train import Run, compare, list_runs, sweep, sweeping, train
 from reelqa.train.engine.step import Stepper
+from reelqa.train.heads.diffusion.clip_text import ClipText
+from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.runs.labels import labels_of
 
 SHARP, BLURRED = (replace(SPEC, origin=name, settings={name: 1}) for name in ("lab/sharp_1", "blurred"))
@@ -144,6 +149,30 @@ def test_a_sweep_resumes_and_ends_with_the_weights_of_single_runs(grid, swept, s
     assert_same(done.runs[1], train(out="alone", features=["lab/sharp_1"], settings=small | {"seed": 3}))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_what_is_frozen_is_computed_once_and_changes_no_weight(small, clip_model, tmp_path, monkeypatch, precision):
+    monkeypatch.chdir(tmp_path)
+    write_clips(tmp_path / "data/own", 6)
+    write_questions("data/own/questions.csv", [(n, "what is it " * (n + 1), f"kind {n % 2}") for n in range(6)])
+    extract("own", clip_model=clip_model)
+    settings, calls = small | {"precision": precision}, Counter()
+
+    def counted(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: calls.update([name]) or method(*arguments))
+
+    counted(ClipText, "_encode")
+    counted(MaskedLanguageModel, "lower")
+    alone = train(out="alone", settings=settings | {"seed": 1, "alpha": 0.5})
+    once = calls.copy()
+    calls.clear()
+    done = sweep(grid={"alpha": [1, 0.5]}, seeds=[0, 1], settings=settings)
+    assert calls == once + Counter(lower=3)  # each further run probes its model
+    assert_same(done.runs[-1], alone)
+    deeper = sweep(grid={"frozen_layers": [2, 1]}, seeds=[1], settings=settings | {"alpha": 0.5})
+    assert_same(deeper.runs[-1], alone)
+
+
 def test_runs_of_other_settings_or_data_are_never_taken_for_this_sweeps(grid, small, tmp_path):
     options = {"grid": {"features": ["blurred"]}, "seeds": [0]}
     fewer = {name: value for name, value in small.items() if name != "epochs"}
@@ -182,6 +211,21 @@ def test_a_plugins_new_code_takes_a_new_sweep_and_gets_a_column(grid, roberta):
         done = sweep("gated", features=["blurred"], seeds=[0], settings={"language_model": roberta, "epochs": 1})
         assert done.folder.name == f"toy-gated-sweep-{number}"
     assert list(compare(sorted(Path("runs").glob("*gated*"))).rows[0].settings) == ["head's code"]
+
+
+def test_a_value_that_diverges_is_passed_by_and_a_value_is_known_in_any_spelling(grid, small):
+    options = {"features": ["lab/sharp_1"], "settings": small}
+    done = sweep(grid={"learning_rate": ["1e30", "3e-3"]}, **options)
+    assert done.chosen.settings == {"learning_rate": 0.003} and cells(done)["1e+30"]["score on val"] == "diverged"
+    assert sweep(grid={"learning_rate": ["0.003"]}, **options).runs == done.runs
+
+
+def test_many_labels_wrap_so_that_the_table_fits(grid):
+    comparison = compare(grid)
+    many = {"language_model": "distilbert/distilbert-base-uncased", "head": "diffusion", "frozen_layers": 5}
+    rows = [replace(row, settings=row.settings | many) for row in comparison.rows]
+    text, fits = typeset(replace(comparison, rows=rows).text("latex"))
+    assert fits and text.count("distilbert/") == 1 and "features=lab/sharp" in text
 
 
 def test_labels_hide_no_difference(grid):

@@ -16,6 +16,7 @@ from .answer_files import writer_for
 from .answers import run_corpus
 from .evaluation import current_scores
 from .listing import folders_below, is_run
+from .other_systems import require_current
 from .runs.labels import Label, labels_of
 from .runs.record import Run
 from .runs.seeds import seed_groups
@@ -72,6 +73,8 @@ def compare(
         require_two(len(folders))
         write_diff = writer_for(Path(diff), None)
     systems = {f: Stored(metrics, read_results(f)) for f in folders if (metrics := read_system_metrics(f))}
+    for folder, system in systems.items():
+        require_current(folder, system.metrics)
     opened = [Run.open(folder) for folder in folders if folder not in systems]
     if decoding and not any(run.head_class.decodings for run in opened):
         raise ReelError("--decoding is for runs that write their answers, and none of these does")

@@ -7,8 +7,9 @@ from typing import Any
 from reelqa.cache import FeatureCache
 from reelqa.common.datasets import usual_folder
 from reelqa.common.datasets.predictions import read_predictions
+from reelqa.common.datasets.side_files import SIDE_SUFFIXES
 from reelqa.common.errors import ReelError
-from reelqa.common.files import is_readable, json_digest
+from reelqa.common.files import file_digest, is_readable
 from reelqa.common.records import Dataset, Question
 
 from .data.training_set import TrainingSet
@@ -43,11 +44,11 @@ def score(
     if not (questions := found.labelled(chosen)):
         raise ReelError(f"{found.name} has no {chosen} questions with answers in {found.root}")
     labels = {"dataset": found.name, "split": chosen, "predictions_file": path.name}
-    labels["predictions_place"] = json_digest(str(path.resolve()))  # a hash, since a report may be passed on
+    labels["predictions_path"] = str(path.resolve())
     _require_free(folder, labels)
 
     said = read_predictions(path, found, chosen, is_split_given=split is not None)
-    made = [Prediction([Candidate(*said[q.id])]) if q.id in said else None for q in questions]
+    made = [Prediction([Candidate(*said[q.id][:2])]) if q.id in said else None for q in questions]
     metrics = protocol_scores(
         found,
         questions,
@@ -59,7 +60,9 @@ def score(
         device=device,
     )
     metrics |= {"missing_predictions": made.count(None), "missing_features": 0}
-    metrics |= UNKNOWN_OVERLAP | labels | {"dataset_ref": ref}
+    if strange := [own.answer for own in said.values() if not own.is_understood]:
+        metrics["not_understood"] = {"predictions": len(strange), "example": strange[0][:60]}
+    metrics |= UNKNOWN_OVERLAP | labels | {"dataset_ref": ref, "question_files": _question_files(found)}
 
     def file_of(video: str) -> Path | None:
         file = found.root / found.clips[video].path if video in found.clips else None
@@ -78,6 +81,19 @@ def _read_dataset(name: str, data: Path | str | None, cache: FeatureCache) -> tu
         return manifest.dataset(), manifest.ref
     dataset = cache.read_dataset(name, data)
     return dataset, cache.manifest_of(name, dataset.root).ref
+
+
+def _question_files(dataset: Dataset) -> dict[str, str]:
+    """The hash of each that is at hand."""
+    paths = (dataset.root.absolute() / name for name in dataset.sources if not name.lower().endswith(SIDE_SUFFIXES))
+    return {str(path): file_digest(path) for path in paths if is_readable(path)}
+
+
+def require_current(folder: Path, metrics: dict[str, Any]) -> None:
+    """Scores from another machine, whose files are not here, are taken as they are."""
+    for path, digest in metrics["question_files"].items():
+        if is_readable(path) and file_digest(path) != digest:
+            raise ReelError(f"{folder} was scored before {path} changed: run its `reelqa score` again")
 
 
 def _are_sentences(questions: Sequence[Question]) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
@@ -18,8 +19,9 @@ from reelqa.common.progress import note
 from reelqa.common.ranks import current_rank
 from reelqa.common.table import as_markdown, table
 
-from .engine.loop import best_epoch
+from .engine.loop import Diverged, best_epoch
 from .heads import HEADS
+from .heads.reuse import reusing_frozen_outputs
 from .listing import is_run
 from .parallel import joined, on_first
 from .planning import Plan, Request, make_request, plan_run
@@ -38,7 +40,8 @@ class Trial:
     """One point of the grid."""
 
     settings: dict[str, Any]  # those that are swept
-    runs: list[Run]  # one for each seed
+    runs: list[Run]  # one for each seed that finished
+    diverged: list[Path]  # the folders of the others
 
     @property
     def scores(self) -> list[float]:
@@ -47,7 +50,8 @@ class Trial:
 
     @property
     def val(self) -> float:
-        return fmean(self.scores)
+        """The mean. A setting that diverged with any seed is never chosen."""
+        return -math.inf if self.diverged else fmean(self.scores)
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,8 @@ class Sweep:
         has_seeds = len(self.chosen.runs) > 1
         rows = [
             [as_markdown(cell(value)) for value in trial.settings.values()]
-            + [f"{trial.val:.2f}", *([f"{stdev(trial.scores):.2f}"] if has_seeds else [])]
+            + ["diverged" if trial.diverged else f"{trial.val:.2f}"]
+            + [f"{stdev(trial.scores):.2f}" if len(trial.runs) > 1 else ""] * has_seeds
             + ["chosen" * (trial is self.chosen)]
             for trial in self.trials
         ]
@@ -103,11 +108,12 @@ def sweep(
     seeds = values.pop("seed", seeds) or [base.given.get("seed", 0)]
     points = _points(values, len(seeds))
     requests = [_at(point, base) for point in points]
-    with joined(device), ExitStack() as stack:
+    with joined(device), reusing_frozen_outputs(), ExitStack() as stack:
         plans = [plan_run(request, store) for request in requests]  # before any is trained in vain
         seeds = [plans[0].config.updated({"seed": seed}).seed for seed in seeds]
         if len(set(seeds)) < len(seeds):
             raise ReelError(f"a seed is given twice in {', '.join(map(str, seeds))}")
+        points = [_as_parsed(point, plan) for point, plan in zip(points, plans, strict=True)]
         records = {_folder_name(point): _record(plan, base) for point, plan in zip(points, plans, strict=True)}
         _require_comparable(points, plans, records)
         label = plans[0].label
@@ -116,7 +122,7 @@ def sweep(
         if current_rank().number == 0:
             stack.callback(_withdraw_unused, folder, records)
 
-        trials = [Trial(point, []) for point in points]
+        trials = [Trial(point, [], []) for point in points]
         jobs = itertools.product(seeds, zip(trials, requests, records, strict=True))
         for number, (seed, (trial, request, name)) in enumerate(jobs, 1):
             on_first(partial(note, f"Run {number} of {len(seeds) * len(trials)}"))
@@ -124,7 +130,13 @@ def sweep(
             arguments = options | {"recipe": request.recipe, "features": request.features}
             arguments |= {"settings": {**request.given, "seed": seed}, "device": device, "tensorboard": tensorboard}
             place = folder / name / f"seed-{seed}"
-            trial.runs.append(train(request.head, dataset, place, cache=store, resume=True, **arguments))
+            try:
+                trial.runs.append(train(request.head, dataset, place, cache=store, resume=True, **arguments))
+            except Diverged:
+                on_first(partial(note, f"The loss of {place} is not finite. The other runs go on."))
+                trial.diverged.append(place)
+    if all(trial.diverged for trial in trials):
+        raise Diverged(f"every setting in {folder} diverged with some seed. Try a lower learning_rate.")
     return Sweep(folder, trials)
 
 
@@ -146,6 +158,11 @@ def _at(point: Mapping[str, Any], base: Request) -> Request:
     if isinstance(features := choices.get("features"), str):
         choices["features"] = [name.strip() for name in features.split(",")]
     return replace(base, **choices, given={**base.given, **settings})
+
+
+def _as_parsed(point: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+    """So that 1e-4 and 0.0001 find the same runs."""
+    return {name: getattr(plan.config, name, value) for name, value in point.items()}
 
 
 def _folder_name(point: Mapping[str, Any]) -> str:

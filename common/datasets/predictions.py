@@ -1,6 +1,7 @@
 """Another system's predictions, tied to a data set's questions by their ids."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,11 +14,11 @@ from reelqa.common.progress import note
 from reelqa.common.records import SPLITS, Dataset, Question, answer_key, nearest_count
 
 from . import reader_of
-from .columns import Columns
-from .files import tidy
+from .columns import Columns, NoSuchColumns
+from .files import read_users_json, tidy
 from .options import LETTER, TEXT, Mark, Options
 from .splits import split_named
-from .tables import Row, read_rows
+from .tables import Row, read_rows, record_rows
 from .videos import plain_number, stem
 
 COLUMNS = Columns(
@@ -33,17 +34,22 @@ COLUMNS = Columns(
     numbers=("confidence",),
     ids=("id", "video"),
 )
+OPENING = re.compile(
+    r"(?:the )?(?:(?:correct|best|final) )?(?:answer|option)(?: is:?|:)\s*", re.I
+)  # as chat models have
+COUNT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
 class Said(NamedTuple):
     answer: str
     confidence: float  # NaN where the file gives none
+    is_understood: bool  # false where it should name an option or a count, and does not
 
 
 def read_predictions(path: Path, dataset: Dataset, split: str, is_split_given: bool) -> dict[str, Said]:
     """By the id of each question of the split that has one."""
     questions = {question.id: question for question in dataset.split(split)}
-    rows = _by_id([row for row in read_rows(path, COLUMNS) if _may_be_of(row, split)], dataset)
+    rows = _by_id([row for row in _rows(path) if _may_be_of(row, split)], dataset)
     if not is_split_given:
         _require_no_better_split(path, set(rows), dataset, split)
     _require_known(path, set(rows), dataset, split)
@@ -56,7 +62,35 @@ def read_predictions(path: Path, dataset: Dataset, split: str, is_split_given: b
         if (meant := videos_named(row.get("video", ""))) and questions[id].video not in meant:
             raise _mismatch(where, row["video"], questions[id], questions[id].video)
     answers = _as_answers(list(answered.values()), [questions[id] for id in answered])
-    return dict(zip(answered, map(Said, answers, _confidences(list(answered.values()))), strict=True))
+    confidences = _confidences(list(answered.values()))
+    return {
+        id: Said(answer or tidy(row["prediction"]), confidence, is_understood=answer is not None)
+        for (id, (_, row)), answer, confidence in zip(answered.items(), answers, confidences, strict=True)
+    }
+
+
+def _rows(path: Path) -> list[Row]:
+    """Of a table, or of one JSON object by id, as the challenges of DramaQA and NExT-QA take them."""
+    try:
+        return list(read_rows(path, COLUMNS))
+    except NoSuchColumns:
+        if path.suffix.lower() != ".json" or not isinstance(document := _json_or_none(path), dict):
+            raise
+    rows = []
+    for key, value in document.items():
+        if not isinstance(value, dict):
+            rows.append({"id": key, "prediction": value})
+        elif "prediction" in value:
+            rows.append({"id": key, "prediction": value["prediction"]})
+        else:
+            rows += [{"video": key, "id": id, "prediction": prediction} for id, prediction in value.items()]
+    return list(record_rows([(f"{path}, id {row['id']}", "", row) for row in rows], COLUMNS, []))
+
+
+def _json_or_none(path: Path) -> object:
+    with suppress(ReelError):  # it has a record a line
+        return read_users_json(path)
+    return None
 
 
 def _may_be_of(row: Row, split: str) -> bool:
@@ -134,21 +168,26 @@ def _video_finder(dataset: Dataset) -> Callable[[str], set[str]]:
     return find
 
 
-def _as_answers(rows: Sequence[Row], questions: Sequence[Question]) -> list[str]:
-    """What names none of a question's options stays as it is, and is wrong."""
-    answers = [tidy(row["prediction"]) for _, row in rows]
+def _as_answers(rows: Sequence[Row], questions: Sequence[Question]) -> list[str | None]:
+    """None for one that names none of its question's options, or no count."""
+    answers: list[str | None] = [tidy(row["prediction"]) for _, row in rows]
     marks = {}
-    for place, ((where, _), question) in enumerate(zip(rows, questions, strict=True)):
+    for place, ((where, row), question) in enumerate(zip(rows, questions, strict=True)):
         if question.form == "count":
-            answers[place] = _as_count(answers[place])
+            answers[place] = _as_count(_gist(row["prediction"]))
         elif question.options:
-            marks[place] = Mark(where, answers[place], Options(question.options, ()))
-    options = _options_meant(list(marks.values()))
-    for (place, mark), option in zip(marks.items(), options, strict=True):
-        answers[place] = mark.text if option is None else mark.options.texts[option]
-    if strays := [mark for mark, option in zip(marks.values(), options, strict=True) if option is None]:
-        note(f"{len(strays):,} predictions name no option, and are wrong ({strays[0].where}: {strays[0].text[:40]!r}).")
+            whole = Mark(where, tidy(row["prediction"]), Options(question.options, ()))
+            marks[place] = whole if _readings(whole) else whole._replace(text=_gist(row["prediction"]))
+    for (place, mark), option in zip(marks.items(), _options_meant(list(marks.values())), strict=True):
+        answers[place] = None if option is None else mark.options.texts[option]
     return answers
+
+
+def _gist(text: str) -> str:
+    """Its first line, without "The answer is" and a full stop."""
+    line = tidy(text.partition("\n")[0].replace("*", ""))
+    opening = OPENING.match(line)
+    return line[opening.end() if opening else 0 :].rstrip(".")
 
 
 def _options_meant(marks: Sequence[Mark]) -> list[int | None]:
@@ -183,9 +222,10 @@ def _number(text: str) -> float:
     return math.nan
 
 
-def _as_count(text: str) -> str:
-    number = _number(text)
-    return text if math.isnan(number) else str(nearest_count(number))
+def _as_count(text: str) -> str | None:
+    word = re.sub(r" times?$", "", text.lower())
+    number = COUNT_WORDS.index(word) if word in COUNT_WORDS else _number(word)
+    return None if math.isnan(number) else str(nearest_count(number))
 
 
 def _confidences(rows: Sequence[Row]) -> list[float]:

@@ -171,7 +171,7 @@ def _json_rows(text: str, path: Path, columns: Columns, unread: list[str]) -> It
     headers = _keys(record for _, _, record in records[:HEADER_ROWS])
     if not any(map(columns.fit, headers)):
         raise columns.lacking(path, headers)
-    return _record_rows(records, columns, unread)
+    return record_rows(records, columns, unread)
 
 
 def _keys(records: Iterable[Any]) -> list[list[str]]:
@@ -193,7 +193,7 @@ def _document_records(document: Any, path: Path, columns: Columns, unread: list[
     return records or [(str(path), "", document)]
 
 
-def _record_rows(records: list[Record], columns: Columns, unread: list[str]) -> Iterator[Row]:
+def record_rows(records: list[Record], columns: Columns, unread: list[str]) -> Iterator[Row]:
     headers: dict[tuple[str, ...], Header] = {}
     for where, sheet, record in records:
         if not isinstance(record, dict):

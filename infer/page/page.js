@@ -6,8 +6,9 @@ const TRACED = 5; // answers
 const player = byId("player");
 const form = byId("asking");
 
-/** The video on the page. Whatever was begun for an earlier one finds that it is no longer this, and ends there. */
+/** The video on the page. Each has its own list of answers, so a late one never lands in another's. */
 let current = null;
+let filmSpan = null; // whose frames are under the player
 
 async function post(address, body, signal) {
   let response;
@@ -45,41 +46,51 @@ async function askAbout(video, address, fields) {
 
 // The video
 
+/** The last video stays in reserve until the server has accepted this one, so that a wrong drop loses nothing. */
 async function openVideo(files, name = files.length > 1 ? `${files.length} frames` : files[0]?.name) {
   if (!name) return;
-  closeVideo();
-  const video = (current = { files, name, leaving: new AbortController(), filmSpan: null });
-  byId("subject").textContent = `Questions about ${name}`;
+  const reserve = current?.isAccepted ? current : current?.reserve;
+  if (current !== reserve) discard(current);
+  const video = { files, name, reserve, answers: [], leaving: new AbortController() };
+  show(video);
   byId("video-status").textContent = `Reading ${name}…`;
   try {
     if (!files.length) throw new Error(`${name} holds no frames (${data.frameSuffixes.join(", ")}).`);
     if (files.reduce((sum, file) => sum + file.size, 0) > data.maxUpload) {
       throw new Error(`${name} is larger than the limit, ${data.limit}.`);
     }
-    const { duration } = await upload(video);
-    if (video !== current) return;
-    byId("question").focus({ preventScroll: true });
-    if (duration <= SHORT_SECONDS) showFilm(video, []);
-    await play(video);
+    await upload(video);
   } catch (error) {
     if (video !== current) return;
-    closeVideo();
+    show(reserve);
     byId("video-error").textContent = `Error: ${error.message}`;
+    if (reserve) play(reserve);
+    return;
   }
+  if (video !== current) return;
+  discard(reserve);
+  Object.assign(video, { isAccepted: true, reserve: null });
+  byId("question").focus({ preventScroll: true });
+  play(video);
 }
 
-function closeVideo() {
-  const video = current;
-  current = null;
+function discard(video) {
   video?.leaving.abort();
   video?.uploaded?.then(({ video_id }) => fetch(`api/videos/${video_id}`, { method: "DELETE", keepalive: true })).catch(() => {});
+}
+
+/** Clear the page of one video, and give it to another, if any. */
+function show(video) {
+  if (current) for (const input of form.querySelectorAll("#start, #end, [type=file]")) input.value = "";
+  current = video;
+  filmSpan = null;
   URL.revokeObjectURL(player.src);
   player.removeAttribute("src");
   player.load();
   player.hidden = true;
-  for (const id of ["answers", "film", "video-status", "video-error", "form-error", "announcer"]) byId(id).replaceChildren();
-  byId("subject").textContent = "Questions";
-  if (video) for (const input of form.querySelectorAll("#start, #end, [type=file]")) input.value = "";
+  for (const id of ["film", "video-status", "video-error", "form-error", "announcer"]) byId(id).replaceChildren();
+  byId("answers").replaceChildren(...(video?.answers ?? []));
+  byId("subject").textContent = video ? `Questions about ${video.name}` : "Questions";
   showWhatIsInUse();
 }
 
@@ -94,13 +105,17 @@ function loads(source) {
 /** The file itself where the browser reads it as we do, and else the server's copy. */
 async function play(video) {
   const { video_id, duration, first_timestamp } = await video.uploaded;
+  if (video !== current) return;
+  if (duration <= SHORT_SECONDS) showFilm(video, []);
   const about = `${video.name}, ${clock(duration)}`;
   const say = (text) => (byId("video-status").textContent = text);
   const playCopy = async () => {
     say(`${about}. Converting it for this browser; you can ask already.`);
+    const position = player.currentTime;
     URL.revokeObjectURL(player.src);
     const plays = await loads(`api/videos/${video_id}/playable.mp4`);
     if (video !== current) return;
+    player.currentTime = position;
     player.hidden = !plays;
     say(`${about}. ${plays ? "This is a converted copy, without sound." : "It cannot be played here; you can still ask."}`);
   };
@@ -117,10 +132,10 @@ async function play(video) {
 /** The frames that the run reads of a span, given as fields. Asking for them also has its features made. */
 async function showFilm(video, span) {
   const key = JSON.stringify(span);
-  if (video.filmSpan === key) return;
-  video.filmSpan = key;
+  if (filmSpan === key) return;
+  filmSpan = key;
   const frames = await askAbout(video, "api/frames", span).catch(() => null); // a question will show the cause
-  if (video !== current || video.filmSpan !== key || !frames) return;
+  if (video !== current || filmSpan !== key || !frames) return;
   const title = `Sampled frames${span.length ? `, ${describeSpan(span)}` : ""}`;
   byId("film").replaceChildren(element("p", { class: "quiet small" }, title), frameList(frames));
 }
@@ -188,12 +203,13 @@ async function ask(event) {
     element("p", { class: "quiet small about" }, about.filter(Boolean).join(", ")),
     waiting,
   );
+  video.answers.unshift(item);
   byId("answers").prepend(item);
   byId("question").select();
   try {
     const [answer] = await askAbout(video, "api/ask", fields);
-    if (video !== current) return;
     waiting.replaceWith(...describeAnswer(answer, options), explanationOnDemand(video, fields));
+    if (video !== current) return;
     byId("announcer").textContent = `${question} ${answer.answer}, confidence ${percent(answer.confidence)}`;
     showFilm(video, span);
   } catch (error) {
@@ -301,5 +317,8 @@ for (const side of ["start", "end"]) {
 }
 form.addEventListener("input", showWhatIsInUse);
 form.addEventListener("submit", ask);
-window.addEventListener("pagehide", closeVideo);
+window.addEventListener("pagehide", () => {
+  for (const video of [current, current?.reserve]) discard(video);
+  show(null);
+});
 showWhatIsInUse();

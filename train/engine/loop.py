@@ -21,6 +21,10 @@ from .step import Stepper
 CHECK_STEPS = 25  # between looks at the loss and the clock
 
 
+class Diverged(ReelError):
+    """These settings cannot be trained. Others may."""
+
+
 def learning_rate(config: LoopConfig, epochs_before: float, epochs_after: float) -> float:
     """For the step that takes training from one point to the other."""
     warm = min(epochs_after / config.warmup_epochs, 1) if config.warmup_epochs else 1
@@ -147,7 +151,7 @@ class TrainingLoop:
 
     def _require_finite(self) -> None:
         if not all(gather(self._stepper.is_finite())):
-            raise ReelError(
+            raise Diverged(
                 f"the loss or weights stopped being finite in epoch {len(self._at.history) + 1}, and were not stored. "
                 "Train into another --out with a lower --set learning_rate, or --set precision=fp32."
             )

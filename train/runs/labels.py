@@ -29,18 +29,22 @@ def labels_of(runs: Sequence[Run]) -> list[Label]:
     """The choices and settings in which the runs differ. The settings that a recipe brings are told by its name."""
     specs = {spec.id: spec for run in runs for spec in run.features}
     features = {id: _features_name(spec, list(specs.values())) for id, spec in specs.items()}
-    refs, origins = {ref for run in runs for ref in run.datasets}, _origin_names(runs)
+    origins = _origin_names(runs)
 
     def facts(run: Run) -> dict[str, Fact]:
-        choices = {
+        choices: Label = {
             "head": run.head,
             "recipe": run.recipe,
-            "trained on": ", ".join(_short_ref(ref, refs) for ref in run.datasets),
+            "trained on": ", ".join(ref.partition("@")[0] for ref in run.datasets),
             "features": " + ".join(features[spec.id] for spec in run.features) or "none",
             "from": run.began_from and origins[run.began_from["model_digest"]],
             "folds": run.folds or None,
         }
-        return {name: Fact(value) for name, value in choices.items()} | _settings(run, choices) | _versions(run)
+        return (
+            {name: Fact(value) for name, value in choices.items()}
+            | _settings(run, choices)
+            | _versions(run, choices["trained on"])
+        )
 
     table = list(map(facts, runs))
     columns = [name for name in dict.fromkeys(name for own in table for name in own) if _tells(name, table)]
@@ -73,9 +77,9 @@ def _settings(run: Run, choices: Label) -> dict[str, Fact]:
     }
 
 
-def _versions(run: Run) -> dict[str, Fact]:
+def _versions(run: Run, sets: Hashable) -> dict[str, Fact]:
     """The start of a hash, for what can change under one name."""
-    sets, questions = tuple(run.datasets), json_digest(list(run.datasets.values()))
+    questions = json_digest(list(run.datasets.values()))
     inputs = sets, questions, run.folds, tuple(sorted(spec.id for spec in run.features))
     return {
         "train questions": Fact(questions[:6], sets),
@@ -89,11 +93,6 @@ def _origin_names(runs: Sequence[Run]) -> dict[str, str]:
     names = {run.began_from["model_digest"]: short_name(run.began_from["folder"]) for run in runs if run.began_from}
     uses = Counter(names.values())
     return {digest: f"{name} ({digest[:6]})" if uses[name] > 1 else name for digest, name in names.items()}
-
-
-def _short_ref(ref: str, refs: set[str]) -> str:
-    name = ref.partition("@")[0]
-    return ref if any(other != ref and other.partition("@")[0] == name for other in refs) else name
 
 
 def _features_name(spec: FeatureSpec, among: Sequence[FeatureSpec]) -> str:

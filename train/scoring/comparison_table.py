@@ -1,18 +1,18 @@
 """What `compare` returns, and its table in Markdown, CSV, JSON and LaTeX."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reelqa.common.errors import ReelError
 from reelqa.common.records import answer_key
-from reelqa.common.table import as_latex, as_markdown, table
+from reelqa.common.table import as_markdown, table
 from reelqa.train.answer_files import csv_text
 from reelqa.train.runs.labels import cell
 
-from .figures import MSE, SEEN_COLUMNS, seen_cells
+from .figures import MSE, SEEN_COLUMNS, further_scores, seen_cells
+from .latex import latex_table
 from .side_by_side import ModelScores, Result
 
 DIFFERENCE = "paired difference from the first"
@@ -64,6 +64,8 @@ class Comparison:
                 "sd_over_seeds": row.deviation,
                 **bounded("difference", row.difference),
                 "difference_se_over_seeds": row.difference_error,
+                **row.text_scores,
+                "unanswered": row.unanswered,
                 "seen_videos": row.seen_videos,
                 "accuracy_unseen": row.accuracy_unseen,
                 "dataset": row.dataset,
@@ -120,8 +122,11 @@ def _figures(comparison: Comparison) -> list[dict[str, str]]:
             cells[EACH_SEED] = ", ".join(map(number, row.by_seed.values()))
         if len(rows) > 1:
             cells[DIFFERENCE] = row.difference.text("+", places) if row.difference else ""
+            if row.is_as_first:  # its interval would be the cautious one, and the widest in the table
+                cells[DIFFERENCE] = "none on any question"
         if has_seeds and has_models:
             cells[ERROR] = (number(row.difference_error) or "unknown: one seed") if row.difference else ""
+        cells |= further_scores(row.text_scores)
         if any(other.seen_videos for other in rows):
             cells |= zip(SEEN_COLUMNS, seen_cells(vars(row) | {"videos": comparison.videos}), strict=True)
         return cells
@@ -147,46 +152,25 @@ def _markdown(comparison: Comparison) -> str:
 
 
 def _latex(comparison: Comparison) -> str:
-    """It needs no package. Folders are named only where the settings do not tell every row."""
-    labels, figures = _labels(comparison), _figures(comparison)
-    settings = {tuple(row.settings.values()) for row in comparison.rows}
-    are_runs = all(map(_seeds, comparison.rows))
-    needs_names = len(settings) < len(labels) or not are_runs or not comparison.rows[0].settings
-    named = [name for name in labels[0] if name != "run" or needs_names]
-    scored = [name for name in figures[0] if IN_LATEX.get(name, name)]
-
-    def line(cells: Sequence[str]) -> str:
-        return f"    {' & '.join(cells)} \\\\"
-
-    def signed(figure: str) -> str:
-        return re.sub("[-+]", r"$\g<0>$", figure)
-
-    body = [
-        line([*(as_latex(label[name] or _blank(label, name)) for name in named), *(signed(own[n]) for n in scored)])
-        for label, own in zip(labels, figures, strict=True)
-    ]
-    meanings = {DEVIATION: "SD is over the seeds.", DIFFERENCE: "Differences are from the first row, and paired."}
-    sentences = [f"{_caption(comparison)}.", *(text for name, text in meanings.items() if name in scored)]
+    figures = [{IN_LATEX.get(name, name): text for name, text in own.items()} for own in _figures(comparison)]
+    meanings = {"SD": "SD is over the seeds.", "difference": "Differences are from the first row, and paired."}
+    sentences = [f"{_caption(comparison)}.", *(text for name, text in meanings.items() if name in figures[0])]
     caption = " ".join([*sentences, *comparison.notes])
-    lines = [
-        r"\begin{table}",
-        r"  \centering\small",
-        f"  \\caption{{{as_latex(caption[0].upper() + caption[1:])}}}",
-        f"  \\begin{{tabular}}{{{'l' * len(named)}{'r' * len(scored)}}}",
-        r"    \hline",
-        line([as_latex(IN_LATEX.get(name, name)) for name in (*named, *scored)]),
-        r"    \hline",
-        *body,
-        r"    \hline",
-        r"  \end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines)
+    shown = [{name: text for name, text in own.items() if name} for own in figures]
+    return latex_table(caption[0].upper() + caption[1:], _labels_for_a_paper(comparison), shown)
 
 
-def _blank(label: dict[str, str], name: str) -> str:
-    """The mean over one model's seeds has no seed."""
-    return label["run"] if name == "seed" else ""
+def _labels_for_a_paper(comparison: Comparison) -> list[dict[str, str]]:
+    """Folders are named only where the settings do not tell every row, and data sets without their ids."""
+    rows, labels = comparison.rows, _labels(comparison)
+    told_by_settings = len({tuple(row.settings.values()) for row in rows}) == len(rows) and rows[0].settings
+    left_out = {"run"} if told_by_settings and all(map(_seeds, rows)) else set()
+    if len({row.dataset.partition("@")[0] for row in rows}) == 1:
+        left_out.add("scored on")
+    for label in labels:
+        if label.get("seed") == "":  # the mean over one model's seeds
+            label["seed"] = label["run"]
+    return [{name: text for name, text in label.items() if name not in left_out} for label in labels]
 
 
 def _json(comparison: Comparison) -> str:

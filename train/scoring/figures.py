@@ -43,6 +43,9 @@ def caveats(metrics: dict[str, Any]) -> list[str]:
     said, videos = [], metrics["videos"]
     if missing := metrics.get("missing_predictions"):
         said.append(f"{missing:,} of the {metrics['questions']:,} questions have no prediction, and count as wrong.")
+    if strange := metrics.get("not_understood"):
+        example = repr(strange["example"])
+        said.append(f"{strange['predictions']:,} predictions name no option or count, as {example}, and are wrong.")
     if "predictions_file" in metrics:
         said.append("These are another system's predictions, so what it was trained on is not known.")
     elif metrics["seen_videos"] is None:

@@ -12,6 +12,7 @@ from reelqa.train.runs.labels import Label
 
 from .bootstrap import Interval, interval, paired_interval
 from .counts import LARGEST_ERROR, squared_error
+from .figures import TEXT_METRICS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,6 +54,9 @@ class ModelScores:
     deviation: float | None  # the standard deviation over the seeds
     difference: Interval | None  # from the first row, paired
     difference_error: float | None  # how far other seeds would move it: Welch's standard error
+    is_as_first: bool  # right and wrong on the very same questions
+    text_scores: dict[str, float]  # those of TEXT_METRICS that all rows have, as means over the seeds
+    unanswered: int  # questions without features or without a prediction, which count as wrong
     seen_videos: int | None
     accuracy_unseen: float | None
     dataset: str
@@ -85,7 +89,7 @@ class Model:
         return float(np.sqrt(self.deviation**2 / len(self.by_seed) + other.deviation**2 / len(other.by_seed)))
 
     def mean_of(self, metric: str) -> Any:
-        values = [result.metrics[metric] for result in self.results]
+        values = list({result.seed: result.metrics[metric] for result in self.results}.values())
         return None if None in values else float(np.mean(values))
 
 
@@ -98,6 +102,7 @@ def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> li
     first, *others = contenders
     videos = [row["video"] for row in groups[0][0].predictions]
     unit = LARGEST_ERROR if "mse" in groups[0][0].metrics else 100
+    text_metrics = [name for name in TEXT_METRICS if all(name in own.metrics for group in groups for own in group)]
 
     def scaled(percents: Interval) -> Interval:
         return Interval(*(percent * unit / 100 for percent in percents))
@@ -115,6 +120,9 @@ def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> li
             deviation=None if model.deviation is None else unit * model.deviation,
             difference=scaled(paired_interval(model.scores, first.scores, videos)) if model in others else None,
             difference_error=None if error is None else unit * error,
+            is_as_first=model in others and np.array_equal(model.scores, first.scores),
+            text_scores={name: model.mean_of(name) for name in text_metrics},
+            unanswered=max(sum(row["prediction"] is None for row in own.predictions) for own in model.results),
             seen_videos=None if seen is None else round(seen),
             accuracy_unseen=model.mean_of("accuracy_unseen"),
             dataset=", ".join(sorted({result.metrics["dataset_ref"] for result in model.results})),

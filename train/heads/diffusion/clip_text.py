@@ -10,6 +10,7 @@ from torch import Tensor
 from reelqa.cache import FeatureSpec
 from reelqa.common.progress import progress
 from reelqa.train.data.batching import cut
+from reelqa.train.heads.reuse import reused
 
 BATCH_TOKENS = 4096
 
@@ -30,16 +31,21 @@ class ClipText:
 
         return TextEncoder(self.spec)
 
-    @torch.no_grad()
     def __call__(self, texts: Sequence[str], device: torch.device) -> Tensor:
         """[texts, dim] on the CPU, of unit length. They are fp32's wherever they are asked for."""
-        if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
-            model = self._encoder.model.to(device)
-            tokens = self._encoder.tokenizer(new)
-            lengths = self._encoder.lengths(tokens)
-            with torch.autocast(device.type, enabled=False), progress("CLIP text", len(new), "texts") as advance:
-                for items in cut(range(len(new)), lengths, lambda count, longest: count * longest <= BATCH_TOKENS):
-                    vectors = model.encode_text(tokens[items, : lengths[items[-1]]].to(device), normalize=True).cpu()
-                    self._known.update(zip((new[item] for item in items), vectors, strict=True))
-                    advance(len(items))
+        if new := tuple(text for text in dict.fromkeys(texts) if text not in self._known):
+            vectors = reused((self.spec.id, device, new), lambda: self._encode(new, device))
+            self._known.update(zip(new, vectors, strict=True))
         return torch.stack([self._known[text] for text in texts])
+
+    @torch.no_grad()
+    def _encode(self, texts: Sequence[str], device: torch.device) -> list[Tensor]:
+        model = self._encoder.model.to(device)
+        tokens = self._encoder.tokenizer(list(texts))
+        lengths, encoded = self._encoder.lengths(tokens), dict[int, Tensor]()
+        with torch.autocast(device.type, enabled=False), progress("CLIP text", len(texts), "texts") as advance:
+            for items in cut(range(len(texts)), lengths, lambda count, longest: count * longest <= BATCH_TOKENS):
+                vectors = model.encode_text(tokens[items, : lengths[items[-1]]].to(device), normalize=True).cpu()
+                encoded.update(zip(items, vectors, strict=True))
+                advance(len(items))
+        return [encoded[item] for item in range(len(texts))]

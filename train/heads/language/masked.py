@@ -20,6 +20,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel
 from reelqa.common.errors import ReelError
 from reelqa.train import migration
 from reelqa.train.data.batching import cut, padded
+from reelqa.train.heads.reuse import reused
 
 from . import loading
 from .probing import agree, in_fp32, random_words, replaced_forward, require_exact, weights_behind
@@ -43,6 +44,7 @@ class MaskedLanguageModel(nn.Module):
         self.width: int = model.config.hidden_size
         self.layers = _layers_of(model)
         self.frozen = 0  # layers, from the bottom
+        self.name: str | None = None  # of the pretrained model, unless its weights are a run's
         # RoBERTa takes a mask that is ready for attention, and then never waits for the GPU.
         self.is_roberta = model.config.model_type in ("roberta", "xlm-roberta") and not model.config.is_decoder
         self._stored: dict[tuple[int, ...], Tensor] = {}
@@ -62,6 +64,7 @@ class MaskedLanguageModel(nn.Module):
         if (padding := getattr(config, "pad_token_id", None)) not in (None, *tokenizer.all_special_ids):
             raise loading.misfit(name, f"the model pads with token {padding}, which is not a special token")
         language = cls(loading.load_weights(name, AutoModel, config), tokenizer)
+        language.name = name
         if not language.is_roberta:
             fault = "a question's result must not depend on the padding in its batch"
             require_exact(name, language, language._ignores_padding, fault)
@@ -154,11 +157,18 @@ class MaskedLanguageModel(nn.Module):
             return False
         self._stored_positions += sum(lengths)
         for items in cut(range(len(new)), lengths, lambda count, _: count <= 128):
-            ids, mask = self.padded([new[item] for item in items])
-            for item, hidden in zip(items, _in_groups(self.lower, ids, mask), strict=True):
-                self._stored[new[item]] = hidden[: lengths[item]]
+            texts = tuple(new[item] for item in items)
+            self._stored.update(zip(texts, self._lower_of(texts), strict=True))
             advance(len(items))
         return True
+
+    def _lower_of(self, texts: tuple[tuple[int, ...], ...]) -> list[Tensor]:
+        def compute() -> list[Tensor]:
+            padded_outputs = _in_groups(self.lower, *self.padded(texts))
+            return [hidden[: len(ids)] for ids, hidden in zip(texts, padded_outputs, strict=True)]
+
+        precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return reused((self.name, self.frozen, precision, texts) if self.name else None, compute)
 
     def stored(self, questions: Sequence[tuple[int, ...]]) -> Tensor:
         return pad_sequence([self._stored[ids] for ids in questions], batch_first=True)
