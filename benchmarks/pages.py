@@ -72,12 +72,17 @@ def report(setup: Setup):
     random, data, out = np.random.default_rng(0), setup.work / "large", setup.work / "large-scores"
     if setup.videos:
         clips = sorted(setup.videos.rglob("*.mp4"))
-    else:  # noise, which fills the budget for frames
+    else:
         noise = random.integers(256, size=(50, 4, 240, 320, 3), dtype=np.uint8)
         clips = [write_video(setup.work / f"noise/{number}.mp4", frames) for number, frames in enumerate(noise)]
     predictions = large_set(data, clips, random)
-    note = f"{QUESTIONS:,} questions; {VIDEOS:,} videos, {len(clips):,} of them distinct"
-    for name, frames in ("without frames", None), ("with frames", sample_frames):
+    note = f"{QUESTIONS:,} questions about {VIDEOS:,} videos, which are links to {len(clips):,}"
+
+    def distinct_frames(path: Path, count: int) -> np.ndarray:
+        """The report holds equal pictures only once."""
+        return np.roll(sample_frames(path, count), 3 * (int(path.stem.removeprefix("video")) // len(clips)), axis=2)
+
+    for name, frames in ("without frames", None), ("with frames", distinct_frames):
         options = {"data": data, "cache": setup.work / "no-cache", "frames": frames}
         took = seconds(lambda options=options: score(predictions, "msrvtt", out, **options), repeats=1, warm_up=0)
         yield Row(name=f"scoring and writing the report, {name}", unit="s", ours=took, note=note)
