@@ -79,7 +79,7 @@ def test_missing_and_empty_predictions_count_as_wrong_and_are_counted(pets):
         ([("id", "answer"), (1, "dog")], "no column is named prediction"),
         ([("id", "prediction"), *((n, "dog") for n in range(4))], r"1 of its 4 ids \(0\) are not among"),
         ([("id", "prediction"), *((n, "dog") for n in range(1, 6))], r"1 of its 5 ids \(5\)"),
-        ([("id", "prediction"), *((n, "cat") for n in range(1, 4))], "exactly the ids of pets's val"),
+        ([("id", "prediction"), *((n, "cat") for n in range(1, 4))], "has the ids of pets's val"),
         ([("id", "prediction", "question"), (1, "cat", "Who is 0?")], "line 2: this is about 'Who is 0"),
         ([("id", "prediction", "video"), (1, "cat", "clips/B0")], "line 2: this is about 'clips/B0'.*c0.mp4"),
         ([("id", "prediction", "split"), (1, "cat", "val")], "no prediction for any test question"),
@@ -108,7 +108,8 @@ def test_scores_from_before_an_answer_was_mended_are_not_compared(pets):
     [
         {"7_0": "he jumps up", "7_1": "a ball"},
         {"7": {"0": "he jumps up", "1": "a ball"}},
-        {"7_0": {"prediction": "he jumps up", "answer": "x"}, "7_1": {"prediction": "a ball"}},
+        {"7_0": {"pred": "he jumps up", "answer": "x"}, "7_1": {"prediction": "a ball", "question": "What?"}},
+        [{"video": "a/7.mp4", "qid": 0, "pred": "he jumps up"}, {"video": "7.mp4", "qid": 1, "pred": "a ball"}],
     ],
 )
 def test_one_json_object_by_id_and_a_sets_own_metrics_in_compare(said):
@@ -131,6 +132,16 @@ def test_rows_of_another_split_are_passed_over_but_not_strays():
     assert score(write("all.csv", ("id", "prediction"), *enumerate(range(12), 1)), "one", "out")["accuracy"] == 100
     with pytest.raises(ReelError, match=r"ids \(8\) are not among"):
         score(write("from 0.csv", ("id", "prediction"), *((n, n) for n in range(8, 12))), "one", "other")
+
+
+def test_one_stray_row_does_not_turn_texts_into_positions_and_val_less_a_row_is_not_test():
+    header = ("video", "question", "options", "answer")
+    write("data/mc/test.csv", header, *((n, "how many", "2|3|4|5", "ABC"[n % 3]) for n in range(40)))
+    write("data/mc/val.csv", header, *((n + 40, "how many", "2|3|4|5", "A") for n in range(20)))
+    with pytest.raises(ReelError, match="too few rows tell"):
+        score(write("a.csv", ("id", "prediction"), (1, 1), *((n + 1, 2 + n % 3) for n in range(1, 40))), "mc", "out")
+    with pytest.raises(ReelError, match="has the ids of mc's val"):
+        score(write("b.csv", ("id", "prediction"), *((n, "A") for n in range(1, 20))), "mc", "out")
 
 
 def test_numbers_that_could_count_from_0_or_1_are_refused():
@@ -160,15 +171,16 @@ def test_only_scores_of_the_same_file_are_replaced(pets):
         ["red", "C. blue", "green", 0],
         ["red", "c", "b", "B. red"],
         ["Answer: A", "The answer is (C).", "**B**\n\nAs the frames show.", "A or B"],
+        ["Answer:\nA", "The answer is C, because it is.", "B\nAs, in fact, shown", "The answer is A or B."],
     ],
     ids=str,
 )
 def test_an_option_is_named_by_its_text_letter_or_number(said):
     asked = [(f"v{n}", "which", "red|green|blue", answer) for n, answer in enumerate(["red", "blue", "red", "red"])]
-    write("data/mc/test.csv", ("video", "question", "options", "answer"), *asked)
-    metrics = score(write("said.csv", ("id", "prediction"), *enumerate(said, 1)), "mc", "out")
-    assert metrics["accuracy"] == 50 and [line["option_index"] for line in lines("out")] == [0, 2, 1, None]
-    assert "1 predictions name no option" in str(compare("out"))
+    write("data/mc/test.csv", ("video", "question", "options", "answer"), *asked * 3)
+    metrics = score(write("said.csv", ("id", "prediction"), *enumerate(said * 3, 1)), "mc", "out")
+    assert metrics["accuracy"] == 50 and [line["option_index"] for line in lines("out")] == [0, 2, 1, None] * 3
+    assert "3 predictions name no option" in str(compare("out"))
 
 
 def test_counts_are_rounded_and_clipped_and_a_workbooks_cells_are_read():

@@ -21,7 +21,7 @@ from click.testing import CliRunner
 from PIL import Image
 from playwright.sync_api import expect
 from toy import FAST, write_questions
-from videos import decode_all, number_on, numbered, write_folder, write_gif, write_video
+from videos import PATCHES, cells, decode_all, number_on, numbered, write_folder, write_gif, write_video
 
 from reelqa.cli import main
 from reelqa.common.errors import ReelError
@@ -189,13 +189,18 @@ def test_faults_look_like_faults_and_the_page_goes_on(page, folder, server, held
     expect(item.get_by_role("alert")).to_contain_text("the limit is 2,000")
     expect(item.locator("b")).to_have_count(0)
     check_layout(page, "page-fault", [390])
+    page.get_by_text("Options and span").click()
+    page.get_by_label("End, in seconds").fill("1")
     drop(page, folder / "broken.mp4")
     expect(page.locator("#video-error")).to_contain_text("broken.mp4")
     expect(page.locator("#answers .about")).to_have_text(["red.gif"])
+    expect(page.get_by_label("End, in seconds")).to_have_value("1")
     expect(page.locator("#player")).to_be_visible()
     assert held() == ["red.gif"]
     for upload in list(server._uploads._held.values()):  # as after a day, or a restart
         server._uploads.remove(upload)
+    page.route("**/api/videos", lambda route: route.abort(), times=1)
+    expect(ask(page, QUESTION).get_by_role("alert")).to_be_visible()
     expect(ask(page, QUESTION).locator("b")).to_have_text("red")
 
 
@@ -244,6 +249,8 @@ def test_it_plays_what_reelqa_reads_and_a_frame_seeks_to_itself(page, tmp_path):
             page.evaluate("Object.assign(document.querySelector('video'), {controls: false}).style.maxHeight = 'none'")
             shown = np.asarray(Image.open(BytesIO(page.locator("#player").screenshot())).convert("RGB"))
             assert number_on(shown) == 3 * place, (status, place)
+        if "converted" in page.locator("#video-status").inner_text():
+            assert np.abs(cells(shown, 2, 5) - PATCHES).max() < 12, status
 
 
 @pytest.mark.parametrize("kind", ["paper", "classifier", "blind", "gpt2"])
@@ -256,6 +263,8 @@ def test_each_kind_of_run(kind, browser, answerer, folder):
         if kind == "gpt2":
             expect(item).to_contain_text("trained with subtitles; none given")
             page.get_by_label("Subtitles").set_input_files(folder / "data/0.srt")
+            drop(page, folder / "broken.mp4")
+            expect(page.locator("#video-error")).to_contain_text("broken.mp4")
             item = ask(page, QUESTION)
             expect(item.locator("b")).to_be_visible()
             expect(item).to_contain_text("with 0.srt")
@@ -266,7 +275,7 @@ def test_each_kind_of_run(kind, browser, answerer, folder):
             expect(page.locator("header")).to_contain_text("blind")
         else:
             assert len(evidence(item)) == 16
-        expect(item.get_by_role("img", name="Confidence at each")).to_have_count(int(kind != "gpt2"))
+        expect(item.get_by_role("img", name="Confidence at each")).to_have_count(int(kind in ("paper", "blind")))
         check_layout(page, f"page-{kind}", [1280, 390])
 
 

@@ -241,6 +241,7 @@ def test_labels_hide_no_difference(grid):
     assert columns(**other_head).items() >= {"head": "classifier", "batch_size": 2, "max_tokens": 6}.items()
     assert list(columns(questions_digest="other", data_digest="other")) == ["train questions"]
     assert list(columns(data_digest="other")) == ["val or videos"]
+    assert labels_of([run, replace(run, folds=2)]) == [{"folds": 0}, {"folds": 2}]
     places = ["/x/sweep/width=8/seed-0", "/x/sweep/width=16/seed-0", "/x/base", "/y/base"]
     continued = [replace(run, began_from={"folder": place, "model_digest": place}) for place in places]
     assert [label["from"] for label in labels_of(continued)] == [

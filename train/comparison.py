@@ -136,7 +136,7 @@ def _read(run: Run, metrics: dict[str, Any]) -> Stored:
 
 
 def _comparison(stored: dict[Path, Stored], runs: list[Run], decoding: str | None, unchecked: list[Path]) -> Comparison:
-    labels = dict(zip((run.folder for run in runs), labels_of(runs), strict=True))
+    labels = dict(zip((run.folder for run in runs), labels_of(runs, decoding), strict=True))
     blank: Label = dict.fromkeys(next(iter(labels.values()), {}))
     seeds = {run.folder: run.settings["seed"] for run in runs}
     order = [asked[1:] for asked in next(iter(stored.values())).asked]

@@ -126,7 +126,8 @@ def sweep(
         jobs = itertools.product(seeds, zip(trials, requests, records, strict=True))
         for number, (seed, (trial, request, name)) in enumerate(jobs, 1):
             on_first(partial(note, f"Run {number} of {len(seeds) * len(trials)}"))
-            on_first(partial(_announce, folder / name, records[name]))  # another job may have withdrawn it
+            announce = partial(_announce, folder / name, records[name])  # a job that failed may have withdrawn it
+            on_first(announce)
             arguments = options | {"recipe": request.recipe, "features": request.features}
             arguments |= {"settings": {**request.given, "seed": seed}, "device": device, "tensorboard": tensorboard}
             place = folder / name / f"seed-{seed}"
@@ -135,6 +136,7 @@ def sweep(
             except Diverged:
                 on_first(partial(note, f"The loss of {place} is not finite. The other runs go on."))
                 trial.diverged.append(place)
+            on_first(announce)
     if all(trial.diverged for trial in trials):
         raise Diverged(f"every setting in {folder} diverged with some seed. Try a lower learning_rate.")
     return Sweep(folder, trials)
@@ -224,16 +226,12 @@ def _obstacle(folder: Path, records: Mapping[str, dict[str, Any]]) -> str | None
         return f"{folder} is in use, and a sweep needs a folder for several runs"
     for name, record in records.items():
         place = folder / name
-        if not (place / PLAN).exists() and _has_runs(place):
+        if not (place / PLAN).exists() and any(map(is_run, place.glob("seed-*"))):
             return f"{place} has runs that no sweep made"
         earlier = read_json(place / PLAN) if (place / PLAN).exists() else record
         if differing := [key for key in record if earlier.get(key, record[key]) != record[key]]:
             return f"the runs in {place} differ from this command's in {first_few(differing)}"
     return None
-
-
-def _has_runs(place: Path) -> bool:
-    return any(map(is_run, place.glob("seed-*")))
 
 
 def _announce(place: Path, record: dict[str, Any]) -> None:
@@ -249,7 +247,7 @@ def _withdraw_unused(folder: Path, names: Iterable[str]) -> None:
     """A sweep that failed to begin leaves its folder free for the mended command."""
     for place in (folder / name for name in names):
         with suppress(OSError):
-            if not _has_runs(place):
+            if not any(place.glob("seed-*")):  # not even one that another job has only just begun
                 (place / PLAN).unlink()
                 place.rmdir()
     with suppress(OSError):

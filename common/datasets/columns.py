@@ -48,6 +48,7 @@ class Columns(NamedTuple):
     lists: tuple[str, ...] = ()  # the beginnings of the names that may hold a JSON list
     # From a header's plain words to our name, or a refusal, for each word whose meaning depends on the others.
     meanings: Callable[[Sequence[str]], Mapping[str, str | Refused]] = lambda words: {}
+    has_prose: bool = False  # whether a cell of several lines, each with separators, is to be expected
     keeps_cells: bool = False  # whether a row also has "cells": all of its values, by their own headings
 
     def without(self, *names: str) -> Self:

@@ -16,7 +16,7 @@ from reelqa.common.records import SPLITS, Dataset, Question, answer_key, nearest
 from . import reader_of
 from .columns import Columns, NoSuchColumns
 from .files import read_users_json, tidy
-from .options import LETTER, TEXT, Mark, Options
+from .options import LETTER, SLIPS, TEXT, Mark, Options
 from .splits import split_named
 from .tables import Row, read_rows, record_rows
 from .videos import plain_number, stem
@@ -33,10 +33,13 @@ COLUMNS = Columns(
     ("id", "prediction"),
     numbers=("confidence",),
     ids=("id", "video"),
+    has_prose=True,
 )
 OPENING = re.compile(
     r"(?:the )?(?:(?:correct|best|final) )?(?:answer|option)(?: is:?|:)\s*", re.I
 )  # as chat models have
+NEARLY_ALL = 0.8
+LETTER_AND_REASON = re.compile(r"(\(?[A-Z]\)?)[.,:;] .*")
 COUNT_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 
 
@@ -80,8 +83,8 @@ def _rows(path: Path) -> list[Row]:
     for key, value in document.items():
         if not isinstance(value, dict):
             rows.append({"id": key, "prediction": value})
-        elif "prediction" in value:
-            rows.append({"id": key, "prediction": value["prediction"]})
+        elif COLUMNS.fit(["id", *value]):
+            rows.append({"id": key} | value)
         else:
             rows += [{"video": key, "id": id, "prediction": prediction} for id, prediction in value.items()]
     return list(record_rows([(f"{path}, id {row['id']}", "", row) for row in rows], COLUMNS, []))
@@ -104,7 +107,7 @@ def _by_id(rows: Sequence[Row], dataset: Dataset) -> dict[str, Row]:
     for where, row in rows:
         if not (id := row["id"].removesuffix(".0")):
             raise ReelError(f"{where}: the id is empty")
-        if id not in known and (joined := f"{plain_number(row.get('video', ''))}_{id}") in known:
+        if id not in known and (joined := f"{plain_number(stem(row.get('video', '')))}_{id}") in known:
             id = joined
         earlier_place, earlier = by_id.setdefault(id, (where, row))
         if answer_key(earlier["prediction"]) != answer_key(row["prediction"]):
@@ -119,8 +122,9 @@ def _ids(dataset: Dataset, split: str) -> set[str]:
 def _require_no_better_split(path: Path, ids: set[str], dataset: Dataset, split: str) -> None:
     """Many sets number each split's questions from the start, so val's ids would pass for some of test's."""
     for other in SPLITS:
-        if ids and ids == _ids(dataset, other) != _ids(dataset, split):
-            raise ReelError(f"{path} has exactly the ids of {dataset.name}'s {other}: give --split {other} or {split}")
+        theirs = _ids(dataset, other)
+        if ids and ids <= theirs and NEARLY_ALL * len(theirs) <= len(ids) and len(theirs) < len(_ids(dataset, split)):
+            raise ReelError(f"{path} has the ids of {dataset.name}'s {other}: give --split {other} or {split}")
 
 
 def _require_known(path: Path, ids: set[str], dataset: Dataset, split: str) -> None:
@@ -177,17 +181,20 @@ def _as_answers(rows: Sequence[Row], questions: Sequence[Question]) -> list[str 
             answers[place] = _as_count(_gist(row["prediction"]))
         elif question.options:
             whole = Mark(where, tidy(row["prediction"]), Options(question.options, ()))
-            marks[place] = whole if _readings(whole) else whole._replace(text=_gist(row["prediction"]))
+            gist = whole._replace(text=_gist(row["prediction"]))
+            explained = OPENING.match(whole.text) and LETTER_AND_REASON.fullmatch(gist.text)
+            letter = whole._replace(text=explained[1]) if explained else gist
+            marks[place] = next(filter(_readings, [whole, gist]), letter)
     for (place, mark), option in zip(marks.items(), _options_meant(list(marks.values())), strict=True):
         answers[place] = None if option is None else mark.options.texts[option]
     return answers
 
 
 def _gist(text: str) -> str:
-    """Its first line, without "The answer is" and a full stop."""
-    line = tidy(text.partition("\n")[0].replace("*", ""))
-    opening = OPENING.match(line)
-    return line[opening.end() if opening else 0 :].rstrip(".")
+    """Its first line after any "The answer is", without bold marks and a full stop."""
+    plain = text.replace("*", "").strip()
+    opening = OPENING.match(plain)
+    return tidy(plain[opening.end() if opening else 0 :].partition("\n")[0]).rstrip(".")
 
 
 def _options_meant(marks: Sequence[Mark]) -> list[int | None]:
@@ -198,13 +205,14 @@ def _options_meant(marks: Sequence[Mark]) -> list[int | None]:
     def read_as(way: str) -> list[int | None]:
         return [next((own[usable] for usable in (way, TEXT, LETTER) if usable in own), None) for own in readings]
 
-    best, *equals = [way for way in fits if fits[way] == max(fits.values())] or [TEXT]
+    best, *others = [way for way, _ in fits.most_common()] or [TEXT]
     options = read_as(best)
-    for other in equals:
+    slips = max(SLIPS * len(marks), 1)  # or one stray row could change the meaning of all
+    for other in (way for way in others if fits[best] - fits[way] <= slips):
         for mark, one, another in zip(marks, options, read_as(other), strict=True):
             if one != another:
                 raise ReelError(
-                    f"{mark.where}: the prediction {mark.text} could be {best} or {other}, and no other row tells. "
+                    f"{mark.where}: the prediction {mark.text} could be {best} or {other}, and too few rows tell. "
                     "Write the predictions as letters (A for the first option)"
                 )
     return options
@@ -223,7 +231,7 @@ def _number(text: str) -> float:
 
 
 def _as_count(text: str) -> str | None:
-    word = re.sub(r" times?$", "", text.lower())
+    word = {"once": "1", "twice": "2"}.get(text.lower()) or re.sub(r" times?$", "", text.lower())
     number = COUNT_WORDS.index(word) if word in COUNT_WORDS else _number(word)
     return None if math.isnan(number) else str(nearest_count(number))
 

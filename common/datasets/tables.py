@@ -105,7 +105,7 @@ def _separated_rows(text: str, path: Path, columns: Columns, unread: list[str]) 
         number = 1
         try:
             for cells in reader:
-                if reader.line_num > number and _holds_whole_rows(cells, separator):
+                if reader.line_num > number and not columns.has_prose and _holds_whole_rows(cells, separator):
                     raise csv.Error(f"a quotation takes in the rows up to line {reader.line_num}")
                 yield number, cells
                 number = reader.line_num + 1

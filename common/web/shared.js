@@ -30,14 +30,14 @@ function clock(seconds) {
 }
 
 /** Each of `series` is a list of [x, y], with whole x. `ringed` is an x to mark in the first. */
-function lineChart({ series, xLabel, description, format, ringed }) {
+function lineChart({ series, xLabel, description, format, ringed, fromZero }) {
   const [width, height, left, right, top, bottom] = [320, 170, 52, 10, 12, 38];
   const range = (axis) => {
     const values = series.flat().map((point) => point[axis]);
     return [Math.min(...values), Math.max(...values)];
   };
   const share = (value, [low, high]) => (high > low ? (value - low) / (high - low) : 0.5);
-  const [xs, ys] = [range(0), range(1)];
+  const [xs, ys] = [range(0), fromZero ? [0, range(1)[1]] : range(1)];
   const x = (value) => left + share(value, xs) * (width - left - right);
   const y = (value) => height - bottom - share(value, ys) * (height - top - bottom);
   const ticks = (values) => [...new Set(values)];

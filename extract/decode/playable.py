@@ -13,6 +13,7 @@ from .video import DecodeOptions
 
 LONGEST_SIDE = 640
 MOST_FRAMES = 10_000  # a longer video is thinned evenly
+BT709, SRGB = 1, 13  # their numbers in H.273
 TICK = Fraction(1, 10_000)  # MP4 counts a frame's length in 31 bits
 
 
@@ -27,6 +28,7 @@ def write_playable(source: Path, target: Path, tick: Callable[[], None]) -> None
             stream = container.add_stream("libx264", options={"preset": "ultrafast", "crf": "24"}, time_base=TICK)
             encoder = stream.codec_context
             encoder.colorspace, encoder.color_range = Colorspace.ITU709, ColorRange.MPEG
+            encoder.color_primaries, encoder.color_trc = BT709, SRGB  # without these, browsers guess the matrix too
 
             def add(frame: av.VideoFrame | None) -> None:
                 for packet in stream.encode(frame):

@@ -22,11 +22,10 @@ async function post(address, body, signal) {
   return result;
 }
 
-function upload(video) {
+function upload(files) {
   const body = new FormData();
-  for (const file of video.files) body.append("video", file);
-  video.uploaded = post("api/videos", body); // never cut short, since deleting it takes its id
-  return video.uploaded;
+  for (const file of files) body.append("video", file);
+  return post("api/videos", body); // never cut short, since deleting it takes its id
 }
 
 /** `fields` are [name, value] pairs. A video that the server has lost, as by a restart, is sent again. */
@@ -36,11 +35,14 @@ async function askAbout(video, address, fields) {
     for (const [name, value] of [["video_id", video_id], ...fields]) body.append(name, value);
     return post(address, body, video.leaving.signal);
   };
+  const used = video.uploaded;
   try {
-    return await send(await video.uploaded);
+    return await send(await used);
   } catch (error) {
     if (error.status !== 404) throw error;
-    return send(await upload(video));
+    // Only the first question to notice sends it. If that fails, the next one to ask tries again.
+    if (video.uploaded === used) video.uploaded = upload(video.files).catch(() => used);
+    return send(await video.uploaded);
   }
 }
 
@@ -51,7 +53,7 @@ async function openVideo(files, name = files.length > 1 ? `${files.length} frame
   if (!name) return;
   const reserve = current?.isAccepted ? current : current?.reserve;
   if (current !== reserve) discard(current);
-  const video = { files, name, reserve, answers: [], leaving: new AbortController() };
+  const video = { files, name, reserve, answers: [], inputs: new Map(), leaving: new AbortController() };
   show(video);
   byId("video-status").textContent = `Reading ${name}…`;
   try {
@@ -59,7 +61,7 @@ async function openVideo(files, name = files.length > 1 ? `${files.length} frame
     if (files.reduce((sum, file) => sum + file.size, 0) > data.maxUpload) {
       throw new Error(`${name} is larger than the limit, ${data.limit}.`);
     }
-    await upload(video);
+    await (video.uploaded = upload(files));
   } catch (error) {
     if (video !== current) return;
     show(reserve);
@@ -79,16 +81,27 @@ function discard(video) {
   video?.uploaded?.then(({ video_id }) => fetch(`api/videos/${video_id}`, { method: "DELETE", keepalive: true })).catch(() => {});
 }
 
-/** Clear the page of one video, and give it to another, if any. */
+function copyOf(files) {
+  const copy = new DataTransfer();
+  for (const file of files) copy.items.add(file);
+  return copy.files;
+}
+
+/** Clear the page of one video, with its span and side files, and give it to another, if any. */
 function show(video) {
-  if (current) for (const input of form.querySelectorAll("#start, #end, [type=file]")) input.value = "";
+  for (const input of current ? form.querySelectorAll("#start, #end, [type=file]") : []) {
+    const property = input.type === "file" ? "files" : "value";
+    current.inputs.set(input, input.type === "file" ? copyOf(input.files) : input.value);
+    input.value = "";
+    if (video?.inputs.has(input)) input[property] = video.inputs.get(input);
+  }
   current = video;
   filmSpan = null;
   URL.revokeObjectURL(player.src);
   player.removeAttribute("src");
   player.load();
-  player.hidden = true;
-  for (const id of ["film", "video-status", "video-error", "form-error", "announcer"]) byId(id).replaceChildren();
+  player.hidden = byId("film").hidden = true;
+  for (const id of ["film-frames", "video-status", "video-error", "form-error", "announcer"]) byId(id).replaceChildren();
   byId("answers").replaceChildren(...(video?.answers ?? []));
   byId("subject").textContent = video ? `Questions about ${video.name}` : "Questions";
   showWhatIsInUse();
@@ -136,8 +149,9 @@ async function showFilm(video, span) {
   filmSpan = key;
   const frames = await askAbout(video, "api/frames", span).catch(() => null); // a question will show the cause
   if (video !== current || filmSpan !== key || !frames) return;
-  const title = `Sampled frames${span.length ? `, ${describeSpan(span)}` : ""}`;
-  byId("film").replaceChildren(element("p", { class: "quiet small" }, title), frameList(frames));
+  byId("film-title").textContent = `Sampled frames${span.length ? `, ${describeSpan(span)}` : ""}`;
+  byId("film-frames").replaceChildren(frameList(frames));
+  byId("film").hidden = false;
 }
 
 function frameList(frames, evidence, bars) {
@@ -270,7 +284,7 @@ function describeSteps({ answers, probabilities }) {
   const key = (text, place) => element("li", {}, element("i", { style: `background: var(--series-${place})` }), text);
   return [
     element("h3", {}, "Denoising steps"),
-    lineChart({ series, xLabel: "step (0 is the random start)", description, format: percent }),
+    lineChart({ series, xLabel: "step (0 is the random start)", description, format: percent, fromZero: true }),
     element("ul", { class: "legend small" }, ...ends.map(key)),
   ];
 }
@@ -315,6 +329,7 @@ for (const side of ["start", "end"]) {
     showWhatIsInUse();
   });
 }
+byId("film").open = getComputedStyle(byId("watch")).position === "sticky"; // in one column, it would push the question away
 form.addEventListener("input", showWhatIsInUse);
 form.addEventListener("submit", ask);
 window.addEventListener("pagehide", () => {

@@ -90,12 +90,12 @@ class Head(nn.Module, ABC):
 
     recipes: ClassVar[Mapping[str, LoopConfig]]  # by name; "default" is one
     decodings: ClassVar[tuple[str, ...]] = ()  # the ways in which it can answer, the default first
-    explains: ClassVar[bool] = False  # whether it has `explain`
     learns_options: ClassVar[bool] = False  # whether it can train on questions that have options
     config: Any
     backbone: nn.Module  # the pretrained language model, which trains at `backbone_rate`
     vocabulary: Sequence[str] | None = None  # the answers that it chooses from; None if it writes its own
     side_inputs: Sequence[str] = ()  # which of SIDE_INPUTS it reads
+    explains = False  # whether it has steps for `explain`
     can_capture = False  # whether `forward` never waits for the GPU, so that it can be replayed as a CUDA graph
     reads_options = False  # whether `predict` heeds `Question.options`; if not, it gets them as `candidates`
     has_idle_weights = False  # whether a batch may leave some of its weights without a gradient

@@ -25,7 +25,7 @@ class Fact(NamedTuple):
     is_unusual: bool = False  # it is also shown if any runs differ, and one's value is not its recipe's
 
 
-def labels_of(runs: Sequence[Run]) -> list[Label]:
+def labels_of(runs: Sequence[Run], decoding: str | None = None) -> list[Label]:
     """The choices and settings in which the runs differ. The settings that a recipe brings are told by its name."""
     specs = {spec.id: spec for run in runs for spec in run.features}
     features = {id: _features_name(spec, list(specs.values())) for id, spec in specs.items()}
@@ -37,12 +37,12 @@ def labels_of(runs: Sequence[Run]) -> list[Label]:
             "recipe": run.recipe,
             "trained on": ", ".join(ref.partition("@")[0] for ref in run.datasets),
             "features": " + ".join(features[spec.id] for spec in run.features) or "none",
-            "from": run.began_from and origins[run.began_from["model_digest"]],
-            "folds": run.folds or None,
+            "from": origins[run.began_from["model_digest"]] if run.began_from else "none",
+            "folds": run.folds,
         }
         return (
             {name: Fact(value) for name, value in choices.items()}
-            | _settings(run, choices)
+            | _settings(run, choices, decoding)
             | _versions(run, choices["trained on"])
         )
 
@@ -59,7 +59,7 @@ def _tells(name: str, table: Sequence[dict[str, Fact]]) -> bool:
     return any_differ and any(fact.is_unusual for fact in facts)
 
 
-def _settings(run: Run, choices: Label) -> dict[str, Fact]:
+def _settings(run: Run, choices: Label, decoding: str | None) -> dict[str, Fact]:
     """Those that have an effect, and do not follow from the others."""
     try:
         config = run.config
@@ -67,7 +67,8 @@ def _settings(run: Run, choices: Label) -> dict[str, Fact]:
     except ReelError:  # as without its plug-in
         config, settings, usual = LoopConfig(), run.settings, run.settings
     left_out = {*config.unused(), *config.derived}
-    essential = {name: value for name, value in settings.items() if name not in config.incidental}
+    incidental = set(config.incidental) - {config.decoding_settings.get(decoding)}
+    essential = {name: value for name, value in settings.items() if name not in incidental}
     return {
         name: Fact(value, (run.head, run.recipe), is_unusual=value != usual[name])
         if name in essential

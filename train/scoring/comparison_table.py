@@ -11,7 +11,7 @@ from reelqa.common.table import as_markdown, table
 from reelqa.train.answer_files import csv_text
 from reelqa.train.runs.labels import cell
 
-from .figures import MSE, SEEN_COLUMNS, further_scores, seen_cells
+from .figures import EACH_ROW, MSE, SEEN_COLUMNS, further_scores, seen_cells
 from .latex import latex_table
 from .side_by_side import ModelScores, Result
 
@@ -23,7 +23,7 @@ IN_LATEX = {  # a page is narrow. A column without a heading is left out.
     DEVIATION: "SD",
     EACH_SEED: "",
     ERROR: "",
-    **dict(zip(SEEN_COLUMNS, ("seen videos", "on unseen"), strict=True)),
+    **dict.fromkeys(SEEN_COLUMNS, ""),  # the caption tells of them
 }
 WHO_IS_RIGHT = {(True, True): "both", (True, False): "1", (False, True): "2", (False, False): "neither"}
 
@@ -164,7 +164,8 @@ def _labels_for_a_paper(comparison: Comparison) -> list[dict[str, str]]:
     """Folders are named only where the settings do not tell every row, and data sets without their ids."""
     rows, labels = comparison.rows, _labels(comparison)
     told_by_settings = len({tuple(row.settings.values()) for row in rows}) == len(rows) and rows[0].settings
-    left_out = {"run"} if told_by_settings and all(map(_seeds, rows)) else set()
+    are_named_in_notes = not all(note.startswith(EACH_ROW) for note in comparison.notes)
+    left_out = {"run"} if told_by_settings and all(map(_seeds, rows)) and not are_named_in_notes else set()
     if len({row.dataset.partition("@")[0] for row in rows}) == 1:
         left_out.add("scored on")
     for label in labels:

@@ -18,6 +18,7 @@ TEXT_METRICS = {
     "wups9": "WUPS at 0.9",
 }
 SEEN_COLUMNS = ("videos seen in training", "accuracy on unseen videos")
+EACH_ROW = "Each row"
 MSE = "mean squared error"
 MAX_TYPES = 12  # in the terminal; the report and metrics.json have them all
 
@@ -75,7 +76,7 @@ def remarks(runs: Mapping[str, dict[str, Any]]) -> list[str]:
         if missing := metrics["missing_features"]:
             concerned[f"{missing:,} questions without features count as wrong."].append(name)
     return [
-        f"{'Each row' if len(names) == len(runs) > 1 else '; '.join(sorted(names))}: {sentence}"
+        f"{EACH_ROW if len(names) == len(runs) > 1 else '; '.join(sorted(names))}: {sentence}"
         for sentence, names in sorted(concerned.items())
     ]
 

@@ -28,7 +28,7 @@ LINE, LETTER, CAPITAL, PADDING, NARROWEST = 37, 0.5, 0.75, 0.9, 8
 def latex_table(caption: str, labels: Sequence[Cells], figures: Sequence[Cells]) -> str:
     """Where a column for each label would be too wide, they share one that wraps."""
     room = LINE - _width(figures)
-    if _width(labels) <= room:
+    if _width(labels) <= max(room, NARROWEST):
         columns, texts = "l" * len(labels[0]), [list(map(_escaped, label.values())) for label in labels]
         headings = list(labels[0])
     else:

@@ -34,7 +34,7 @@ OPEN_SHARE = 0.5  # the weight of the loss over the vocabulary, beside that over
 
 
 class ConditionedHead(VocabularyHead):
-    explains = learns_options = True
+    learns_options = True
     later_parts = ("option_network", "option_denoiser")
     config: DiffusionConfig
 
@@ -48,7 +48,7 @@ class ConditionedHead(VocabularyHead):
         super().__init__(config, backbone, specs, counts)
         self.network: ConditionNetwork = config.network(backbone.width, specs, len(counts))
         self.denoiser = self.network.make_denoiser() if config.denoiser else None
-        self.can_capture = backbone.is_roberta
+        self.can_capture, self.explains = backbone.is_roberta, config.denoiser
         self.reads_options = self.has_idle_weights = config.multiple_choice
         if config.multiple_choice:
             dims = {kind: spec.dim for kind, spec in specs.items()}
@@ -179,8 +179,9 @@ class ConditionedHead(VocabularyHead):
             batch = self.upload(self.asked([question], videos, choices).batch([0])) | choices.extra
         with self.answering():
             condition, denoiser = self._question_asked(batch)
+            assert denoiser
             start = normal(batch["seeds"], 0, condition.logits.shape[1])
-            later = denoiser.sample(condition, batch["seeds"]) if denoiser else [condition.logits.float()]
+            later = denoiser.sample(condition, batch["seeds"])
             steps = torch.cat([start, *later])[:, choices.columns].softmax(-1)  # [steps + 1, answers]
         best = steps[-1].topk(min(TRACED, steps.shape[1])).indices
         return Trace([choices.names[index] for index in best.tolist()], steps[:, best].tolist())

@@ -78,6 +78,13 @@ function update() {
 
 // Showing
 
+function showPredictions(chosenConfusion) {
+  confusion = chosenConfusion;
+  update();
+  byId("predictions").focus({ preventScroll: true });
+  byId("predictions").scrollIntoView();
+}
+
 /** In words, since a printed page has no form. */
 function describeFilters() {
   const chosen = (id) => setting(id) && byId(id).selectedOptions[0].text;
@@ -102,7 +109,7 @@ function showMore() {
     found.length && `${count(right)} right (${((100 * right) / found.length).toFixed(1)}%).`,
     list.children.length < found.length && `The first ${count(list.children.length)} are shown.`,
   ];
-  const release = element("button", { type: "button", click: () => ((confusion = null), update()) }, "Any answers");
+  const release = element("button", { type: "button", click: () => showPredictions(null) }, "Any answers");
   byId("found").replaceChildren(sentences.filter(Boolean).join(" "), ...(confusion ? [release] : []));
   byId("more").hidden = list.children.length === found.length;
   return added;
@@ -140,7 +147,7 @@ function enlarge(strip, video, question) {
     const style = `aspect-ratio: ${ratio}; object-position: ${(100 * number) / (data.frames - 1)}% 0`;
     return element("img", { src: strip.src, style, alt: `Frame ${number + 1} of ${data.frames}` });
   });
-  byId("enlarged-title").textContent = `${question} (${video}, from its first frame to its last)`;
+  byId("enlarged-title").textContent = `${question} (${video}, in order)`;
   byId("enlarged-frames").replaceChildren(...frames);
   byId("enlarged").showModal();
 }
@@ -155,7 +162,7 @@ function describePictures() {
 function curve(key, title) {
   const points = data.history.filter((entry) => entry[key] !== null).map((entry) => [entry.epoch, entry[key]]);
   if (!points.length) return null;
-  const format = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3, notation: "compact" });
+  const format = (value) => value.toLocaleString("en", { maximumSignificantDigits: 4, notation: "compact" });
   const description = `${title} by epoch: ${points.map(([epoch, value]) => `${epoch}: ${format(value)}`).join(", ")}`;
   const chart = lineChart({ series: [points], xLabel: `epoch; ${data.kept} was kept`, description, format, ringed: data.kept });
   return element("figure", {}, element("figcaption", {}, title), chart);
@@ -177,10 +184,7 @@ for (const line of document.querySelectorAll("tr[data-type], tr[data-level], tr[
     const { type, level, answer, prediction } = line.dataset;
     if (type) byId("type").value = type;
     else if (level) byId("level").value = level;
-    else confusion = { answer, prediction };
-    update();
-    byId("predictions").focus({ preventScroll: true });
-    byId("predictions").scrollIntoView();
+    showPredictions(type || level ? null : { answer, prediction });
   });
 }
 byId("filters").addEventListener("input", update);
