@@ -15,8 +15,9 @@ from reelqa.common.progress import note
 from .answer_files import writer_for
 from .answers import run_corpus
 from .evaluation import current_scores
-from .listing import folders_below, is_run
+from .listing import folders_below
 from .other_systems import require_current
+from .runs.folder import is_run
 from .runs.labels import Label, labels_of
 from .runs.record import Run
 from .runs.seeds import seed_groups

@@ -8,21 +8,17 @@ from typing import Any
 
 from natsort import natsorted
 
-from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError
 from reelqa.common.progress import note
 from reelqa.common.table import as_markdown, table
 
 from .engine.loop import best_epoch
 from .engine.weights import WEIGHTS
+from .runs.folder import is_run
 from .runs.labels import cell, labels_of
 from .runs.record import Run
 from .scoring.figures import measure_of
 from .scoring.task import read_metrics, read_system_metrics, usual_splits
-
-
-def is_run(folder: Path) -> bool:
-    return os.path.isfile(folder / RUN_RECORD)
 
 
 def folders_below(top: Path) -> list[Path]:

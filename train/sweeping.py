@@ -1,38 +1,47 @@
 """`train --seed A,B --sweep KEY=A,B`: a grid of runs, which resumes, and whose best setting is chosen on val."""
 
 import itertools
-import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
-from urllib.parse import quote
 
 from reelqa.cache import FeatureCache
-from reelqa.common.errors import ReelError, first_few
-from reelqa.common.files import json_digest, read_json
+from reelqa.common.errors import ReelError
+from reelqa.common.files import json_digest
 from reelqa.common.progress import note
 from reelqa.common.ranks import current_rank
 from reelqa.common.table import as_markdown, table
 
 from .engine.loop import Diverged, best_epoch
 from .heads import HEADS
+from .heads.config import LoopConfig
 from .heads.reuse import reusing_frozen_outputs
-from .listing import is_run
 from .parallel import joined, on_first
 from .planning import Plan, Request, make_request, plan_run
 from .runs.labels import cell
 from .runs.plugin_head import source_digest
 from .runs.record import Run
+from .runs.sweep_folder import announce, claim, folder_name, withdraw_unused
 from .training import train
 
-PLAN = "plan.json"  # beside a setting's runs: what they were asked to be
 MAX_RUNS = 1000
-LONGEST_NAME = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """What is kept of one point's plan, which itself holds the whole data set."""
+
+    values: dict[str, Any]  # as parsed, so that 1e-4 and 0.0001 find the same runs
+    request: Request
+    label: str
+    record: dict[str, Any]
+    val_digest: str
+    measure: object  # of an answer on val; None where all heads' agree
 
 
 @dataclass(frozen=True)
@@ -105,41 +114,41 @@ def sweep(
     if seeds and "seed" in values:
         raise ReelError("the seeds are given twice: leave seed out of --sweep")
     base = make_request(store, head=head, dataset=dataset, **options)
-    seeds = values.pop("seed", seeds) or [base.given.get("seed", 0)]
-    points = _points(values, len(seeds))
-    requests = [_at(point, base) for point in points]
+    numbers = _seeds(values.pop("seed", seeds) or [base.given.get("seed", 0)])
+    points = _points(values, len(numbers))
     with joined(device), reusing_frozen_outputs(), ExitStack() as stack:
-        plans = [plan_run(request, store) for request in requests]  # before any is trained in vain
-        seeds = [plans[0].config.updated({"seed": seed}).seed for seed in seeds]
-        if len(set(seeds)) < len(seeds):
-            raise ReelError(f"a seed is given twice in {', '.join(map(str, seeds))}")
-        points = [_as_parsed(point, plan) for point, plan in zip(points, plans, strict=True)]
-        records = {_folder_name(point): _record(plan, base) for point, plan in zip(points, plans, strict=True)}
-        _require_comparable(points, plans, records)
-        label = plans[0].label
-        del plans  # each holds the data set
-        folder = on_first(lambda: _claim(Path(out) if out else None, label, records))
+        settings = [_planned(point, _at(point, base), store) for point in points]  # before any is trained in vain
+        _require_comparable(settings)
+        records = {folder_name(setting.values): setting.record for setting in settings}
+        folder = on_first(lambda: claim(Path(out) if out else None, settings[0].label, records))
         if current_rank().number == 0:
-            stack.callback(_withdraw_unused, folder, records)
+            stack.callback(withdraw_unused, folder, records)
 
-        trials = [Trial(point, [], []) for point in points]
-        jobs = itertools.product(seeds, zip(trials, requests, records, strict=True))
-        for number, (seed, (trial, request, name)) in enumerate(jobs, 1):
-            on_first(partial(note, f"Run {number} of {len(seeds) * len(trials)}"))
-            announce = partial(_announce, folder / name, records[name])  # a job that failed may have withdrawn it
-            on_first(announce)
+        trials = [Trial(setting.values, [], []) for setting in settings]
+        jobs = itertools.product(numbers, zip(trials, settings, strict=True))
+        for number, (seed, (trial, setting)) in enumerate(jobs, 1):
+            on_first(partial(note, f"Run {number} of {len(numbers) * len(trials)}"))
+            request, place = setting.request, folder / folder_name(setting.values) / f"seed-{seed}"
             arguments = options | {"recipe": request.recipe, "features": request.features}
             arguments |= {"settings": {**request.given, "seed": seed}, "device": device, "tensorboard": tensorboard}
-            place = folder / name / f"seed-{seed}"
+            renew_claim = partial(announce, place.parent, setting.record)  # a job that failed may have withdrawn it
+            on_first(renew_claim)
             try:
                 trial.runs.append(train(request.head, dataset, place, cache=store, resume=True, **arguments))
             except Diverged:
                 on_first(partial(note, f"The loss of {place} is not finite. The other runs go on."))
                 trial.diverged.append(place)
-            on_first(announce)
+            on_first(renew_claim)
     if all(trial.diverged for trial in trials):
         raise Diverged(f"every setting in {folder} diverged with some seed. Try a lower learning_rate.")
     return Sweep(folder, trials)
+
+
+def _seeds(given: Sequence[Any]) -> list[int]:
+    seeds = [LoopConfig().updated({"seed": seed}).seed for seed in given]
+    if len(set(seeds)) < len(seeds):
+        raise ReelError(f"a seed is given twice in {', '.join(map(str, seeds))}")
+    return seeds
 
 
 def _points(grid: Mapping[str, Sequence[Any]], seeds: int) -> list[dict[str, Any]]:
@@ -162,16 +171,18 @@ def _at(point: Mapping[str, Any], base: Request) -> Request:
     return replace(base, **choices, given={**base.given, **settings})
 
 
-def _as_parsed(point: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
-    """So that 1e-4 and 0.0001 find the same runs."""
-    return {name: getattr(plan.config, name, value) for name, value in point.items()}
-
-
-def _folder_name(point: Mapping[str, Any]) -> str:
-    """Empty where only the seed varies. It does not depend on the order of the keys."""
-    pairs = sorted((name, cell(value)) for name, value in point.items())
-    name = ",".join(f"{key}={quote(value.replace('/', '--'), safe=',+')}" for key, value in pairs)
-    return name if len(name) <= LONGEST_NAME else f"{name[:LONGEST_NAME]}-{json_digest(pairs)[:8]}"
+def _planned(point: Mapping[str, Any], request: Request, cache: FeatureCache) -> Setting:
+    plan = plan_run(request, cache)
+    val = [question for part in plan.data.parts for question in part.val or part.train]  # folds have no val
+    has_phrases = any(" " in answer for question in val if question.form == "open" for answer in question.answers)
+    return Setting(
+        values={name: getattr(plan.config, name, value) for name, value in point.items()},
+        request=request,
+        label=plan.label,
+        record=_record(plan, request),
+        val_digest=json_digest(val),
+        measure=HEADS[plan.head].answer_score if has_phrases else None,
+    )
 
 
 def _record(plan: Plan, request: Request) -> dict[str, Any]:
@@ -188,67 +199,11 @@ def _record(plan: Plan, request: Request) -> dict[str, Any]:
     }
 
 
-def _require_comparable(points: Sequence[Mapping[str, Any]], plans: Sequence[Plan], records: Mapping[str, Any]) -> None:
-    if len(set(map(json_digest, records.values()))) < len(points):
-        raise ReelError(f"two of the values in --sweep {', '.join(points[0])} give the same run: leave one out")
-    val = [[q for part in plan.data.parts for q in part.val or part.train] for plan in plans]  # folds have no val
-    if any(questions != val[0] for questions in val):
+def _require_comparable(settings: Sequence[Setting]) -> None:
+    if len({json_digest(setting.record) for setting in settings}) < len(settings):
+        keys = ", ".join(settings[0].values)
+        raise ReelError(f"two of the values in --sweep {keys} give the same run: leave one out")
+    if len({setting.val_digest for setting in settings}) > 1:
         raise ReelError("these features cover different val videos, so their scores cannot choose: extract the rest")
-    has_phrases = any(" " in answer for question in val[0] if question.form == "open" for answer in question.answers)
-    if has_phrases and len({HEADS[plan.head].answer_score for plan in plans}) > 1:
+    if len({setting.measure for setting in settings}) > 1:
         raise ReelError("these heads score val by different measures: sweep each, and use `reelqa compare --split val`")
-
-
-def _claim(out: Path | None, label: str, records: Mapping[str, dict[str, Any]]) -> Path:
-    """`out`, or the first folder under runs/ that is new or holds a part of this sweep."""
-    folder = out or _usual_folder(label, records)
-    if obstacle := _obstacle(folder, records):
-        raise ReelError(f"{obstacle}: choose another --out")
-    for name, record in records.items():
-        _announce(folder / name, record)
-    return folder
-
-
-def _usual_folder(label: str, records: Mapping[str, dict[str, Any]]) -> Path:
-    for number in itertools.count(1):
-        folder = Path("runs", f"{label}-sweep-{number}")
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-        if any((folder / name / PLAN).exists() for name in records) and not _obstacle(folder, records):
-            break
-    return folder
-
-
-def _obstacle(folder: Path, records: Mapping[str, dict[str, Any]]) -> str | None:
-    """What another command has trained here, or is about to, must be what this one asks for."""
-    if is_run(folder) or folder.is_file():
-        return f"{folder} is in use, and a sweep needs a folder for several runs"
-    for name, record in records.items():
-        place = folder / name
-        if not (place / PLAN).exists() and any(map(is_run, place.glob("seed-*"))):
-            return f"{place} has runs that no sweep made"
-        earlier = read_json(place / PLAN) if (place / PLAN).exists() else record
-        if differing := [key for key in record if earlier.get(key, record[key]) != record[key]]:
-            return f"the runs in {place} differ from this command's in {first_few(differing)}"
-    return None
-
-
-def _announce(place: Path, record: dict[str, Any]) -> None:
-    """Of two jobs that come at once, only one writes its plan."""
-    place.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError), open(place / PLAN, "x") as file:
-        file.write(json.dumps(record, indent=1))
-    if obstacle := _obstacle(place, {"": record}):
-        raise ReelError(f"{obstacle}: choose another --out")
-
-
-def _withdraw_unused(folder: Path, names: Iterable[str]) -> None:
-    """A sweep that failed to begin leaves its folder free for the mended command."""
-    for place in (folder / name for name in names):
-        with suppress(OSError):
-            if not any(place.glob("seed-*")):  # not even one that another job has only just begun
-                (place / PLAN).unlink()
-                place.rmdir()
-    with suppress(OSError):
-        folder.rmdir()

@@ -18,6 +18,10 @@ from reelqa.train.engine.weights import CHECKPOINT, WEIGHTS
 LOCK = ".training"  # the system releases it when its job ends, however that happens
 
 
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / RUN_RECORD)
+
+
 def is_vacant(folder: Path) -> bool:
     """Whether a run can begin here: the folder is empty, or holds only the traces of one that failed to begin."""
     if not folder.is_dir():
