@@ -129,7 +129,7 @@ def sweep(
         for number, (seed, (trial, setting)) in enumerate(jobs, 1):
             on_first(partial(note, f"Run {number} of {len(numbers) * len(trials)}"))
             request, place = setting.request, folder / folder_name(setting.values) / f"seed-{seed}"
-            arguments = options | {"recipe": request.recipe, "features": request.features}
+            arguments: dict[str, Any] = options | {"recipe": request.recipe, "features": request.features}
             arguments |= {"settings": {**request.given, "seed": seed}, "device": device, "tensorboard": tensorboard}
             renew_claim = partial(announce, place.parent, setting.record)  # a job that failed may have withdrawn it
             on_first(renew_claim)
