@@ -150,7 +150,7 @@ def test_a_real_dog_rests_on_the_dogs_frames_in_either_half(real_data, tmp_path)
     folder = real_data / "msrvtt-1760"
     import_features(FeatureCache(), folder / "clip-b32.npz", "msrvtt", folder, clip_model="ViT-B-32")
     answerer = Answerer.load(train(out=tmp_path / "run", settings={"epochs": 1, "frozen_layers": 12}))
-    dog = list(sample_frames(real_data / "gifs/4.gif", 8)[:, :240, :240])
+    dog = list(sample_frames(real_data / "gifs/4.gif", 8)[:, :200, :200])
     black = [frame * 0 for frame in dog]
     for name, frames in ("first", dog + black), ("last", black + dog):
         found = answerer.explain(write_video(tmp_path / f"{name}.mp4", frames), "what animal is shown?")

@@ -205,4 +205,5 @@ def test_counts_are_rounded_and_clipped_and_a_workbooks_cells_are_read():
 def test_hgas_published_predictions_get_its_published_wups(real_data):
     folder = real_data / "annotations/nextqa"
     metrics = score(folder / "hga-val-predictions.json", "nextqa", "out", data=folder, split="val")
-    assert metrics["wups0"] == pytest.approx(21.48, abs=0.25) and metrics["missing_predictions"] == 0
+    assert metrics["wups0"] == pytest.approx(21.48, abs=0.25)
+    assert (metrics["questions"], metrics["missing_predictions"]) == (5343, 92)  # its empty ones
