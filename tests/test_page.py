@@ -11,6 +11,7 @@ from contextlib import closing
 from functools import cache
 from http.client import HTTPConnection
 from io import BytesIO
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import av
@@ -25,6 +26,7 @@ from videos import PATCHES, cells, decode_all, number_on, numbered, write_folder
 
 from reelqa.cli import main
 from reelqa.common.errors import ReelError
+from reelqa.common.plugins import load_plugin
 from reelqa.extract import extract, sample_frames
 from reelqa.extract.decode import playable
 from reelqa.infer import Answerer
@@ -68,6 +70,7 @@ def answerer(folder, roberta, gpt2):
         "paper": {"settings": small, "recipe": "paper"},
         "classifier": {"settings": small | {"width": 32}, "head": "classifier"},
         "blind": {"settings": small | {"width": 32, "blind": True}},
+        "gated": {"settings": small, "head": "gated"},
         "gpt2": {"settings": small | {"language_model": gpt2, "answer_tokens": 3}, "head": "gpt2"},
     }
     return cache(lambda kind: Answerer.load(train(out=folder / kind, cache=folder / "cache", **kinds[kind])))
@@ -253,8 +256,9 @@ def test_it_plays_what_reelqa_reads_and_a_frame_seeks_to_itself(page, tmp_path):
             assert np.abs(cells(shown, 2, 5) - PATCHES).max() < 12, status
 
 
-@pytest.mark.parametrize("kind", ["paper", "classifier", "blind", "gpt2"])
+@pytest.mark.parametrize("kind", ["paper", "classifier", "blind", "gpt2", "gated"])
 def test_each_kind_of_run(kind, browser, answerer, folder):
+    load_plugin(Path(__file__).parents[1] / "examples/gated_head.py")
     with closing(serve(answerer(kind), 0)) as server, visiting(browser, server.local_url) as page:
         choose(page, folder / "both.mp4")
         item = ask(page, "the " * 20 + QUESTION)
@@ -277,6 +281,27 @@ def test_each_kind_of_run(kind, browser, answerer, folder):
             assert len(evidence(item)) == 16
         expect(item.get_by_role("img", name="Confidence at each")).to_have_count(int(kind in ("paper", "blind")))
         check_layout(page, f"page-{kind}", [1280, 390])
+
+
+def test_a_run_that_was_trained_on_options(browser, folder, roberta, clip_model, tmp_path):
+    data = shutil.copytree(folder / "data", tmp_path / "data")
+    rows = (f"{number},{QUESTION},it is red|it is blue,{'AB'[number % 2]}\n" for number in range(24))
+    (data / "questions.csv").write_text("video,question,options,answer\n" + "".join(rows))
+    extract(
+        "choices", data, cache=(store := shutil.copytree(folder / "cache", tmp_path / "cache")), clip_model=clip_model
+    )
+    settings = FAST | {"language_model": roberta, "width": 32, "epochs": 1}
+    answerer = Answerer.load(train(dataset="choices", out=tmp_path / "run", cache=store, settings=settings))
+    expected = answerer.ask(folder / "both.mp4", QUESTION, candidates=["it is red", "it is blue"])
+    with closing(serve(answerer, 0)) as server, visiting(browser, server.local_url) as page:
+        choose(page, folder / "both.mp4")
+        page.get_by_text("Options and span").click()
+        page.get_by_label("Options to choose from").fill("it is red\nit is blue")
+        item = ask(page, QUESTION)
+        expect(item.locator(".answer")).to_have_text(f"{expected.answer} {expected.confidence:.0%} confident")
+        assert len(evidence(item)) == 16
+        expect(item.locator(".legend li")).to_have_count(2)
+        check_layout(page, "page-choices", [1280, 390])
 
 
 def test_json_is_what_ask_prints(server, folder, held):
