@@ -58,11 +58,11 @@ class DataFolder:
         return [name for name in self._present(root) if file_digest(root / name) != self.sources[name]]
 
     def question_files_away(self, root: Path) -> list[str]:
-        return [name for name in _question_files(self.sources) if not os.path.isfile(root / name)]
+        return [name for name in question_files(self.sources) if not os.path.isfile(root / name)]
 
     def has_new_questions(self, root: Path, sources: Iterable[str]) -> bool:
         """Whether a reading of these files found other questions, and not only fewer."""
-        return any(name not in self.sources for name in _question_files(sources)) or bool(self.changed_sources(root))
+        return any(name not in self.sources for name in question_files(sources)) or bool(self.changed_sources(root))
 
     def has_new_entries(self, root: Path, videos: Iterable[str], since: int) -> bool:
         """Whether files came or went beside the question files or the videos at these paths."""
@@ -75,5 +75,5 @@ class DataFolder:
             return False
 
 
-def _question_files(sources: Iterable[str]) -> list[str]:
+def question_files(sources: Iterable[str]) -> list[str]:
     return [name for name in sources if not name.lower().endswith(SIDE_SUFFIXES)]

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
+from reelqa.cache.data_folder import question_files
 from reelqa.common.datasets import usual_folder
 from reelqa.common.datasets.predictions import read_predictions
-from reelqa.common.datasets.side_files import SIDE_SUFFIXES
 from reelqa.common.errors import ReelError
 from reelqa.common.files import file_digest, is_readable
 from reelqa.common.records import Dataset, Question
@@ -62,7 +62,7 @@ def score(
     metrics |= {"missing_predictions": made.count(None), "missing_features": 0}
     if strange := [own.answer for own in said.values() if not own.is_understood]:
         metrics["not_understood"] = {"predictions": len(strange), "example": strange[0][:60]}
-    metrics |= UNKNOWN_OVERLAP | labels | {"dataset_ref": ref, "question_files": _question_files(found)}
+    metrics |= UNKNOWN_OVERLAP | labels | {"dataset_ref": ref, "question_files": _question_digests(found)}
 
     def file_of(video: str) -> Path | None:
         file = found.root / found.clips[video].path if video in found.clips else None
@@ -75,17 +75,17 @@ def score(
 
 def _read_dataset(name: str, data: Path | str | None, cache: FeatureCache) -> tuple[Dataset, str]:
     """With its ref. A set that the cache knows keeps its recorded splits, and then needs no folder."""
-    is_cached = any(name in (manifest.name, manifest.ref) for manifest in cache.manifests())
-    if data is None and is_cached and not usual_folder(name).is_dir():
+    lacks_folder = data is None and not usual_folder(name).is_dir()
+    if lacks_folder and any(name in (manifest.name, manifest.ref) for manifest in cache.manifests()):
         manifest = cache.manifest(name)
         return manifest.dataset(), manifest.ref
     dataset = cache.read_dataset(name, data)
     return dataset, cache.manifest_of(name, dataset.root).ref
 
 
-def _question_files(dataset: Dataset) -> dict[str, str]:
-    """The hash of each that is at hand."""
-    paths = (dataset.root.absolute() / name for name in dataset.sources if not name.lower().endswith(SIDE_SUFFIXES))
+def _question_digests(dataset: Dataset) -> dict[str, str]:
+    """Of each question file that is at hand."""
+    paths = (dataset.root.absolute() / name for name in question_files(dataset.sources))
     return {str(path): file_digest(path) for path in paths if is_readable(path)}
 
 

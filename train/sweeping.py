@@ -190,7 +190,7 @@ def _record(plan: Plan, request: Request) -> dict[str, Any]:
     settings = asdict(plan.config)
     return {name: value for name, value in settings.items() if name not in ("seed", "cuda_graphs")} | {
         "--head": plan.head,
-        "the head's code": None if HEADS.is_built_in(plan.head) else source_digest(HEADS[plan.head]),
+        "the head's code": source_digest(plan.head),
         "--recipe": plan.recipe,
         "--features": sorted(spec.id for spec in plan.data.videos.specs.values()),
         "--folds": request.folds,

@@ -154,7 +154,7 @@ def _new_run(folder: Path, plan: Plan, request: Request, config: Any, earlier: R
 
 
 def _head_source(head: str, earlier: Run | None) -> str | None:
-    source = None if HEADS.is_built_in(head) else source_digest(HEADS[head])
+    source = source_digest(head)
     if earlier and earlier.head_source != source:
         note(f"The code of the head {head} has changed since {earlier.folder} began, which goes on with the new code.")
         return json_digest([earlier.head_source, source])  # it is a seed of neither

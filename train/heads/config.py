@@ -68,6 +68,10 @@ class LoopConfig(Settings):
         of_training = {setting.name for setting in fields(LoopConfig)} - {"blind", "frames", "rows"}
         return replace(self, **{name: getattr(recipe, name) for name in (*of_training, *self.not_inherited)})
 
+    def incidental_for(self, decoding: str | None) -> set[str]:
+        """The settings that make no other model where runs are scored with this decoding."""
+        return set(self.incidental) - {self.decoding_settings.get(decoding or "")}
+
     def may_read(self, kind: str) -> bool:
         """Whether these settings leave room for a kind of feature."""
         return True

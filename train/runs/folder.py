@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -46,7 +46,7 @@ def claimed(out: Path | None, label: str) -> Iterator[Path]:
     """Make and hold `out`, or the next free number under runs/."""
     is_new = out is None or not out.exists()
     try:
-        folder = out or _next_free(label)
+        folder = out or next_free(label)
         folder.mkdir(parents=True, exist_ok=True)
         lock, is_first = _open_lock(folder / LOCK)
     except OSError as error:
@@ -77,11 +77,14 @@ def _open_lock(path: Path) -> tuple[IO[str], bool]:
         return path.open("a"), False
 
 
-def _next_free(label: str) -> Path:
+def next_free(label: str, may_share: Callable[[Path], bool] = lambda folder: False) -> Path:
+    """Make the next numbered folder under runs/, unless an earlier one may be shared."""
     for number in itertools.count(1):
         folder = Path("runs", f"{label}-{number}")
         with suppress(FileExistsError):
             folder.mkdir(parents=True)
+            break
+        if may_share(folder):
             break
     return folder
 

@@ -67,7 +67,7 @@ def _settings(run: Run, choices: Label, decoding: str | None) -> dict[str, Fact]
     except ReelError:  # as without its plug-in
         config, settings, usual = LoopConfig(), run.settings, run.settings
     left_out = {*config.unused(), *config.derived}
-    incidental = set(config.incidental) - {config.decoding_settings.get(decoding)}
+    incidental = config.incidental_for(decoding)
     essential = {name: value for name, value in settings.items() if name not in incidental}
     return {
         name: Fact(value, (run.head, run.recipe), is_unusual=value != usual[name])

@@ -11,16 +11,22 @@ from reelqa.cache import FeatureSpec, Rows
 from reelqa.common.files import digest
 from reelqa.common.records import Clip, Question
 from reelqa.train.data.videos import Videos
-from reelqa.train.heads import Head
+from reelqa.train.heads import HEADS, Head
 
 QUESTIONS = ("what is the man doing?", "how many")
 TOLERANCE = 0.01  # in a log-probability: far above what another CPU makes of it
 
 
-def source_digest(head: type[Head]) -> str | None:
-    """Of the file that defines it, without comments and layout. None where it has no file, as in a notebook."""
+def source_digest(head: str) -> str | None:
+    """Of the file that defines it, without comments and layout.
+
+    None for a built-in head, and for one that has no file, as in a notebook.
+    """
+    if HEADS.is_built_in(head):
+        return None
+    module = HEADS[head].__module__
     try:
-        source = Path(str(sys.modules[head.__module__].__file__)).read_bytes()
+        source = Path(str(sys.modules[module].__file__)).read_bytes()
         return digest(ast.unparse(ast.parse(source)).encode())
     except (AttributeError, KeyError, OSError, SyntaxError, ValueError):
         return None

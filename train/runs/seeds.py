@@ -27,8 +27,7 @@ def _identity(run: Run, ignored: Collection[str]) -> str:
 
 def _family(run: Run, decoding: str | None) -> str:
     """Equal for runs that differ only in seed, and in settings that suit a machine or steer another decoding."""
-    config = run.config
-    return _identity(run, {"seed", *config.incidental} - {config.decoding_settings.get(decoding)})
+    return _identity(run, {"seed", *run.config.incidental_for(decoding)})
 
 
 def seed_groups(runs: Sequence[Run], decoding: str | None) -> list[list[Run]]:

@@ -1,6 +1,5 @@
 """A sweep's folder: FOLDER/KEY=VALUE/seed-N. Beside each value's runs stands the record of what they were to be."""
 
-import itertools
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -11,7 +10,7 @@ from urllib.parse import quote
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.files import json_digest, read_json
 
-from .folder import is_run
+from .folder import is_run, next_free
 from .labels import cell
 
 PLAN = "plan.json"
@@ -27,23 +26,20 @@ def folder_name(point: Mapping[str, Any]) -> str:
 
 def claim(out: Path | None, label: str, records: Mapping[str, dict[str, Any]]) -> Path:
     """`out`, or the first folder under runs/ that is new or holds a part of this sweep."""
-    folder = out or _usual_folder(label, records)
-    if obstacle := _obstacle(folder, records):
-        raise ReelError(f"{obstacle}: choose another --out")
+
+    def holds_a_part(folder: Path) -> bool:
+        return any((folder / name / PLAN).exists() for name in records) and not _obstacle(folder, records)
+
+    folder = out or next_free(f"{label}-sweep", may_share=holds_a_part)
+    _require_no_obstacle(folder, records)
     for name, record in records.items():
         announce(folder / name, record)
     return folder
 
 
-def _usual_folder(label: str, records: Mapping[str, dict[str, Any]]) -> Path:
-    for number in itertools.count(1):
-        folder = Path("runs", f"{label}-sweep-{number}")
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-        if any((folder / name / PLAN).exists() for name in records) and not _obstacle(folder, records):
-            break
-    return folder
+def _require_no_obstacle(folder: Path, records: Mapping[str, dict[str, Any]]) -> None:
+    if obstacle := _obstacle(folder, records):
+        raise ReelError(f"{obstacle}: choose another --out")
 
 
 def _obstacle(folder: Path, records: Mapping[str, dict[str, Any]]) -> str | None:
@@ -65,8 +61,7 @@ def announce(place: Path, record: dict[str, Any]) -> None:
     place.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError), open(place / PLAN, "x") as file:
         file.write(json.dumps(record, indent=1))
-    if obstacle := _obstacle(place, {"": record}):
-        raise ReelError(f"{obstacle}: choose another --out")
+    _require_no_obstacle(place, {"": record})
 
 
 def withdraw_unused(folder: Path, names: Iterable[str]) -> None:
