@@ -191,7 +191,7 @@ def main() -> None:
 @click.option("--box-model", help="A timm model.  [default: resnet152.tv_in1k]")
 @click.option("--set", "settings", multiple=True, metavar="KIND.OPTION=VALUE", callback=assignments, help="Any option.")
 @click.option("--backend", type=click.Choice(["auto", "reference"]), help="reference: the libraries' own networks.")
-@click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "bf16", "fp8"]), default="auto")
+@click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "bf16", "fp8", "int8"]), default="auto")
 @click.option("--workers", type=int, help="Decoder processes.  [default: by the number of cores]")
 @click.option("--limit", type=int, help="Only the first N videos, for a trial.")
 @click.option("--time-limit", type=float, help="Seconds that a decoder may go without progress.")

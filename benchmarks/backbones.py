@@ -1,24 +1,27 @@
 """The three backbones alone, on pixels that are already on the device."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from harness import Row, Setup, seconds
+from harness import Row, Setup, reserved_mb, seconds, start_memory_count
 from materials import notes, scenery, vit_l_14
+from peers import by_openvino, channels_last, has_openvino
 from safetensors.torch import save_file
 
 from reelqa.cache import FeatureSpec
+from reelqa.cache.spec import LOW_PRECISIONS
 from reelqa.extract.kinds import kind_of, make_spec
 from reelqa.extract.networks.plain_i3d import PlainI3D
-from reelqa.extract.pipeline.model_runner import has_fp8, load_runners, pick_devices
+from reelqa.extract.pipeline.model_runner import can_run, load_runners, pick_devices, pick_dtype
 
 CLIP_FLOPS = 162e9  # ViT-L/14, one frame
 
 
 def pixels_for(setup: Setup, gpu_count: int, cpu_count: int) -> torch.Tensor:
-    count = gpu_count if setup.device.startswith("cuda") else cpu_count
+    count = gpu_count if setup.on_gpu else cpu_count
     return torch.from_numpy(np.stack(list(scenery(224, 224, 3 * count))[::3])).to(setup.device)
 
 
@@ -31,26 +34,48 @@ def scaled(pixels: torch.Tensor, mean: tuple[float, ...], std: tuple[float, ...]
 
 
 @torch.inference_mode()
-def rate(setup: Setup, model: Callable, batch: torch.Tensor) -> float:
-    """Items a second. A GPU runs many batches in a row, so that its clock settles under the load."""
-    batches = 12 if batch.is_cuda else 1
-    work = lambda: [model(batch) for _ in range(batches)]  # noqa: E731
-    return batches * len(batch) / seconds(work, setup.device, repeats=2 if batch.is_cuda else 1)
+def rates(setup: Setup, contenders: dict[str, tuple[Callable, torch.Tensor]]) -> dict[str, float]:
+    """Items a second, the median of three turns each. A GPU runs many batches in a row, so that its clock settles."""
+    batches, times = 12 if setup.on_gpu else 1, {name: [] for name in contenders}
+    for turn in range(3):
+        for name, (model, batch) in contenders.items():
+            work = lambda: [model(batch) for _ in range(batches)]  # noqa: B023, E731
+            times[name].append(seconds(work, setup.device, repeats=1, warm_up=turn == 0) / len(batch))
+    return {name: batches / float(np.median(taken)) for name, taken in times.items()}
 
 
-def ours(
-    setup: Setup, spec: FeatureSpec, pixels: torch.Tensor, exact: torch.Tensor, precision: str = "auto"
-) -> tuple[dict, str]:
-    """A row's figures for the product's backbone, and its agreement with the `exact` fp32 features."""
-    before = torch.cuda.memory_allocated() if pixels.is_cuda else 0
-    [backbone] = load_runners(kind_of(spec), pick_devices(setup.device)[:1], precision)
-    if pixels.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    figures = {"ours": rate(setup, backbone, pixels)}
-    if pixels.is_cuda:
-        figures["peak_mb"] = (torch.cuda.max_memory_allocated() - before) / 2**20
-    cosine = torch.cosine_similarity(backbone(pixels)[: len(exact)].double(), exact.double()).min()
-    return figures, f"lowest cosine to fp32 {cosine:.6f}"
+def peers_of(setup: Setup, library: str, model: torch.nn.Module, images: torch.Tensor, kept: str) -> dict:
+    dtype = pick_dtype("auto", images.device)
+    name = f"{library}, {str(dtype).removeprefix('torch.')}, channels-last"
+    fast, inputs = channels_last(copy.deepcopy(model), images, dtype)
+    peers = {name: (fast, inputs)}
+    if setup.on_gpu:
+        peers[f"{name}, compiled"] = torch.compile(fast), inputs
+    elif has_openvino() and images.ndim == 4:
+        peers["OpenVINO"] = by_openvino(lambda: model, setup.work / f"openvino-{kept}"), images
+    return peers
+
+
+def compared(setup: Setup, specs: list[FeatureSpec], pixels: torch.Tensor, exact: torch.Tensor, peers: dict) -> list:
+    """For each spec, a row's figures. `exact` are the fp32 features of the first pixels."""
+    runners, figures = {}, []
+    for spec in specs:
+        start_memory_count(setup)
+        before = reserved_mb(setup)
+        [runner] = load_runners(kind_of(spec), pick_devices(setup.device)[:1])
+        cosines = torch.cosine_similarity(runner(pixels)[: len(exact)].double(), exact.double())
+        agreement = f"cosine to fp32: mean {cosines.mean():.6f}, lowest {cosines.min():.6f}"
+        runners[spec.id] = runner, pixels
+        figures.append({"note": agreement, "peak_mb": before and reserved_mb(setup) - before})
+    found = rates(setup, runners | peers)
+    baselines = {name: found[name] for name in peers}
+    return [own | {"ours": found[spec.id], "baselines": baselines} for spec, own in zip(specs, figures, strict=True)]
+
+
+def gpu_flops() -> float:
+    """Sustained, in a large fp16 matrix product."""
+    square = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
+    return 200 * 2 * 8192**3 / seconds(lambda: [square.mm(square).shape for _ in range(200)], "cuda", 1)
 
 
 @torch.no_grad()
@@ -58,33 +83,23 @@ def clip_tower(setup: Setup) -> Iterator[Row]:
     import open_clip
 
     name, open_clip_name = vit_l_14(setup)
-    pixels = pixels_for(setup, 256, 2)
+    pixels = pixels_for(setup, 256, 16)
     images = scaled(pixels, open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
     with torch.device(setup.device):
         model = open_clip.create_model(open_clip_name, device=setup.device).visual.eval()
-    exact = model(images[:32])
-    dtype, limit = torch.float16 if pixels.is_cuda else torch.float32, None
-    baseline = rate(setup, model.to(dtype), images.to(dtype))
-    if pixels.is_cuda:
-        square = torch.randn(8192, 8192, device=setup.device, dtype=dtype)
-        limit = (
-            200
-            * 2
-            * 8192**3
-            / seconds(lambda: [square.mm(square).shape for _ in range(200)], setup.device, 1)
-            / CLIP_FLOPS
-        )
-    for precision, target in [("auto", "1.45x"), ("fp8", "2x")][: 1 + has_fp8(pixels.device)]:
-        figures, agreement = ours(setup, make_spec("clip", {"model": name}, precision), pixels, exact, precision)
+    precisions = ["auto", *(low for low in LOW_PRECISIONS if can_run(low, pixels.device))]
+    specs = [make_spec("clip", {"model": name}, precision) for precision in precisions]
+    peers = peers_of(setup, "open_clip", model, images, "clip")
+    limit = gpu_flops() / CLIP_FLOPS if setup.on_gpu else None
+    exact = model(images[: 32 if setup.on_gpu else 4])
+    for precision, figures in zip(precisions, compared(setup, specs, pixels, exact, peers), strict=True):
+        is_standard = precision == "auto"
         yield Row(
-            name="CLIP ViT-L/14 tower" + (", fp8" if precision == "fp8" else ""),
+            name="CLIP ViT-L/14 tower" + ("" if is_standard else f", {precision}"),
             unit="frames/s",
-            baseline=baseline,
-            baseline_name=f"open_clip, {'fp16' if pixels.is_cuda else 'fp32'} weights",
-            target=target if pixels.is_cuda else "",
-            limit=limit and limit * (2 if precision == "fp8" else 1),
-            note=notes(setup, agreement),
-            **figures,
+            target=("1.2x" if setup.on_gpu else "1x") * is_standard,
+            limit=limit and limit * (1 if is_standard else 2),
+            **figures | {"note": notes(setup, figures["note"])},
         )
 
 
@@ -97,16 +112,9 @@ def i3d(setup: Setup) -> Iterator[Row]:
     torch.save(model.state_dict(), file)
     pixels = pixels_for(setup, 32 + 15, 16).unfold(0, 16, 1).movedim(-1, 1).contiguous()
     windows = scaled(pixels, (0.5,) * 3, (0.5,) * 3)
-    figures, agreement = ours(setup, make_spec("i3d", {"model": file}), pixels, model.to(setup.device)(windows))
-    yield Row(
-        name="I3D",
-        unit="windows/s",
-        baseline=rate(setup, model, windows),
-        baseline_name=f"fp32, batch {len(pixels)}",
-        target="2.5x" if pixels.is_cuda else "",
-        note=f"{agreement}; random weights",
-        **figures,
-    )
+    exact, peers = model.to(setup.device)(windows), peers_of(setup, "plain modules", model, windows, "i3d")
+    [figures] = compared(setup, [make_spec("i3d", {"model": file})], pixels, exact, peers)
+    yield Row(name="I3D, random weights", unit="windows/s", target="2x" * setup.on_gpu, **figures)
 
 
 @torch.no_grad()
@@ -123,18 +131,9 @@ def resnet(setup: Setup) -> Iterator[Row]:
     (folder / "config.json").write_text(json.dumps(config))
     pixels = pixels_for(setup, 256, 8)
     crops = scaled(pixels, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
-    figures, agreement = ours(
-        setup, make_spec("boxes", {"model": folder}), pixels, model.to(setup.device).eval()(crops)
-    )
-    yield Row(
-        name="ResNet-152",
-        unit="crops/s",
-        baseline=rate(setup, model, crops),
-        baseline_name=f"timm, fp32, batch {len(pixels)}",
-        target="3.5x" if pixels.is_cuda else "",
-        note=f"{agreement}; random weights",
-        **figures,
-    )
+    exact, peers = model.to(setup.device).eval()(crops), peers_of(setup, "timm", model, crops, "resnet")
+    [figures] = compared(setup, [make_spec("boxes", {"model": folder})], pixels, exact, peers)
+    yield Row(name="ResNet-152, random weights", unit="crops/s", target="1.3x" * setup.on_gpu, **figures)
 
 
 BENCHMARKS = {"clip-tower": clip_tower, "i3d": i3d, "resnet": resnet}

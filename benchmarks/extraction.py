@@ -1,5 +1,6 @@
 """Stage one from end to end, its decoder alone, and how both scale."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -12,6 +13,7 @@ import av
 import numpy as np
 from harness import CLI, Row, Setup, run_command, seconds
 from materials import TINY_VIT, copies, make_video, notes, random_clip, samples, vit_l_14
+from peers import has_openvino
 
 from reelqa.cache import FeatureCache, Rows
 from reelqa.common.datasets import read_dataset
@@ -25,45 +27,74 @@ from reelqa.extract.pipeline.decoder_worker import decode
 MANY = 40_000
 
 
-def run_extract(videos: Path, cache: Path, model: str, device: str, *more: object) -> tuple[float, float]:
+def run_extract(
+    videos: Path, cache: Path, model: str, device: str, *more: object, **environment: str
+) -> tuple[float, float]:
     options = ["--dataset", "own", "--data", videos, "--cache", cache, "--clip-model", model, "--device", device]
-    return run_command([*CLI, "extract", *options, *more])
+    return run_command([*CLI, "extract", *options, *more], env=os.environ | environment)
 
 
 def end_to_end(kind: str, setup: Setup) -> Iterator[Row]:
-    """Both sides are whole commands, timed from start to exit."""
-    on_gpu = setup.device.startswith("cuda")
-    if not on_gpu and kind != "MP4":
+    """Both sides are whole commands, timed from start to exit. What is built once for a model is there already."""
+    import torch
+
+    from reelqa.extract.pipeline.model_runner import can_run, pick_dtype
+
+    if not setup.on_gpu and kind != "AVI":
         return  # on a CPU the model takes all the time, whatever the videos
-    count, (name, open_clip_name) = setup.count or (5000 if on_gpu else 2), vit_l_14(setup)
-    sources, origin = samples(setup, kind)
+    count, (name, open_clip_name) = setup.count or (3000 if setup.on_gpu else 16), vit_l_14(setup)
+    (sources, origin), device = samples(setup, kind), torch.device(setup.device)
+    dtype = str(pick_dtype("auto", device)).removeprefix("torch.")
+    ways = {f"open_clip, {dtype}, a worker for each core": dtype}
+    if has_openvino() and not setup.on_gpu:
+        ways["OpenVINO"] = str(setup.work / "openvino-clip")
+    variants = {"": ([], {})}
+    if can_run("int8", device):
+        variants[", int8"] = ["--precision", "int8"], {}
+    if setup.on_gpu and kind != "GIF" and has_nvdec():
+        variants[", without NVDEC"] = [], {"REELQA_NVDEC": "0"}
+    with tempfile.TemporaryDirectory(dir=setup.work) as folder:
+        scratch = Path(folder)
+        videos, one = copies(sources, count, scratch / "videos"), copies(sources, 1, scratch / "one")
+        plain = partial(run_plain, open_clip_name, setup.device, scratch / "plain.npy")
+        run_extract(one, scratch / "warm", name, setup.device)
+        if "OpenVINO" in ways:
+            plain(one, ways["OpenVINO"])
+        baselines = {label: count / plain(videos, way) for label, way in reversed(ways.items())}
+        for variant, (options, environment) in variants.items():
+            cache = scratch / f"cache{variant}"
+            elapsed, peak_mb = run_extract(videos, cache, name, setup.device, *options, **environment)
+            yield Row(
+                name=f"extract, ViT-L/14, {kind}{variant}",
+                unit="videos/s",
+                ours=count / elapsed,
+                baselines=baselines,
+                target="2.5x" if setup.on_gpu else "2x open_clip" if options else "1.45x open_clip",
+                peak_mb=peak_mb,
+                note=notes(setup, f"{count:,} distinct copies of {origin}", agreement(cache, scratch / "plain.npy")),
+            )
+
+
+def run_plain(model: str, device: str, out: Path, videos: Path, way: str) -> float:
+    return run_command([sys.executable, Path(__file__).with_name("plain_extract.py"), videos, model, device, way, out])[
+        0
+    ]
+
+
+def agreement(cache: Path, plain: Path) -> str:
+    features = FeatureCache(cache).features("own")
+    a, b = np.stack([features[video] for video in sorted(features)], dtype="f4"), np.load(plain).astype("f4")
+    cosines = (a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)
+    return f"cosine to open_clip's: mean {cosines.mean():.5f}, lowest {cosines.min():.5f}"
+
+
+def start_up(setup: Setup) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
-        videos, cache, out = (
-            copies(sources, count, Path(scratch, "videos")),
-            Path(scratch, "cache"),
-            Path(scratch, "a.npy"),
-        )
-        ours, peak_mb = run_extract(videos, cache, name, setup.device)
-        script = Path(__file__).with_name("plain_extract.py")
-        theirs, _ = run_command([sys.executable, script, videos, open_clip_name, setup.device, out])
-        features = FeatureCache(cache).features("own")
-        a, b = np.concatenate([features[video] for video in sorted(features)], dtype="f4"), np.load(out).astype("f4")
-    cosine = ((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)).min()
-    yield Row(
-        name=f"extract, ViT-L/14, {kind}",
-        unit="videos/s",
-        ours=count / ours,
-        baseline=count / theirs,
-        baseline_name=f"a worker per core, PIL, {'autocast' if on_gpu else 'fp32'}",
-        target="2x" if on_gpu else "3x with bf16",
-        peak_mb=peak_mb,
-        note=notes(
-            setup,
-            f"{count:,} distinct copies of {origin}, start-up included",
-            "with NVDEC" if on_gpu and kind != "GIF" and has_nvdec() else "",
-            f"lowest cosine to the baseline {cosine:.5f}",
-        ),
-    )
+        one, model = copies(samples(setup, "GIF")[0], 1, Path(scratch, "one")), vit_l_14(setup)[0]
+        times = [run_extract(one, Path(scratch, f"cache-{turn}"), model, setup.device)[0] for turn in range(3)]
+    bare = f"import torch; torch.zeros(1, device={setup.device!r})"
+    note = notes(setup, f"`python -c {bare!r}` takes {run_command([sys.executable, '-c', bare])[0]:.1f} s")
+    yield Row(name="extract, one GIF", unit="s", ours=sorted(times)[1], target="4 s" * setup.on_gpu, note=note)
 
 
 def decoding(setup: Setup) -> Iterator[Row]:
@@ -95,15 +126,19 @@ def decoding(setup: Setup) -> Iterator[Row]:
         sources, origin = samples(setup, kind)
 
         def rate(read: Callable, sources: list[Path] = sources) -> float:
-            return len(sources) / seconds(lambda: [read(path) for path in sources])
+            return len(sources) / seconds(lambda: [read(path) for path in sources], repeats=1)
 
-        row = partial(
-            Row, name=f"decoding to crops, {kind}", unit="videos/s", ours=rate(ours), note=f"{origin}, one core"
+        baselines = {"PyAV in order, PIL": rate(in_order)}
+        if kind in ("MP4", "1080p") and find_spec("decord"):  # it opens no GIF, and misreads MSVD's AVIs
+            baselines["decord, PIL"] = rate(by_decord)
+        yield Row(
+            name=f"decoding to crops, {kind}",
+            unit="videos/s",
+            ours=rate(ours),
+            baselines=baselines,
+            target="" if kind == "AVI" else "1.5x",
+            note=f"{origin}, one core",
         )
-        yield row(baseline=rate(in_order), baseline_name="PyAV in order, PIL", target="" if kind == "AVI" else "1.5x")
-        # decord opens no GIF, and returns wrong frames from MSVD's AVIs.
-        if kind in ("MP4", "1080p") and find_spec("decord"):
-            yield row(baseline=rate(by_decord), baseline_name="decord, PIL")
 
 
 def tiny_set(setup: Setup, count: int, folder: Path) -> tuple[Path, str]:
@@ -135,7 +170,7 @@ def all_cached(setup: Setup) -> Iterator[Row]:
 
 
 def scale(setup: Setup) -> Iterator[Row]:
-    large = setup.count or (MANY if setup.device.startswith("cuda") else MANY // 4)
+    large = setup.count or (MANY if setup.on_gpu else MANY // 4)
     with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
         runs = []
         for count in (large // 400 + 1, large // 10, large):
@@ -144,10 +179,17 @@ def scale(setup: Setup) -> Iterator[Row]:
             shutil.rmtree(videos)
     (few, start_up, _), *runs = runs
     small_ms, large_ms = (1000 * (elapsed - start_up) / (count - few) for count, elapsed, _ in runs)
-    row = partial(Row, baseline_name=f"ours with {large // 10:,} videos", note="tiny videos and model")
+    row = partial(Row, note="tiny videos and model")
+    fewer = f"ours with {large // 10:,} videos"
     name = f"extract, {large:,} videos"
-    yield row(name=f"{name}: time after start-up", unit="ms a video", ours=large_ms, baseline=small_ms, target="0.83x")
-    yield row(name=f"{name}: memory", unit="MB", ours=runs[1][2], baseline=runs[0][2], target="flat")
+    yield row(
+        name=f"{name}: time after start-up",
+        unit="ms a video",
+        ours=large_ms,
+        baselines={fewer: small_ms},
+        target="0.83x",
+    )
+    yield row(name=f"{name}: memory", unit="MB", ours=runs[1][2], baselines={fewer: runs[0][2]}, target="flat")
 
 
 def repeated(short: Path, times: int, path: Path) -> Path:
@@ -186,8 +228,7 @@ def spans(setup: Setup) -> Iterator[Row]:
             name=f"{count} spans of a one-hour video, {name}",
             unit="s",
             ours=ours,
-            baseline=theirs,
-            baseline_name="as separate clips",
+            baselines={"as separate clips": theirs},
             target="0.5x, under 1,500 MB",
             peak_mb=peak_mb,
         )
@@ -205,6 +246,7 @@ def long_video(setup: Setup) -> Iterator[Row]:
 
 BENCHMARKS = {
     **{f"extract-{kind.lower()}": partial(end_to_end, kind) for kind in ("GIF", "MP4", "AVI")},
+    "start-up": start_up,
     "decoding": decoding,
     "all-cached": all_cached,
     "scale": scale,

@@ -4,12 +4,13 @@ A benchmark is a function `(Setup) -> Iterator[Row]`, listed in its module's `BE
 `python benchmarks/run.py` runs them, each in a process of its own.
 """
 
+import gc
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 CLI = [sys.executable, str(Path(__file__).resolve().parents[1] / "cli.py")]
@@ -31,24 +32,28 @@ class Setup:
     random_weights: bool = False  # set where the hub cannot be reached; a row made with them says so
     count: int | None = None  # overrides the number of videos or questions
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
     name: str
     unit: str  # a rate ends in "/s", and more is better; otherwise less is better
     ours: float
-    baseline: float | None = None
-    baseline_name: str = ""
+    baselines: dict[str, float] = field(default_factory=dict)  # by name; the ratio is to the strongest
     target: str = ""
     limit: float | None = None  # the most that the hardware or the slowest stage allows, in `unit`
-    peak_mb: float | None = None  # ours: GPU memory for a GPU model, else resident memory
+    peak_mb: float | None = None  # ours: reserved GPU memory for a GPU model, else resident memory
     note: str = ""
 
     @property
-    def ratio(self) -> float | None:
-        if self.baseline is None:
-            return None
-        return self.ours / self.baseline if self.unit.endswith("/s") else self.baseline / self.ours
+    def ratios(self) -> dict[str, float]:
+        """By baseline, the strongest first."""
+        is_rate = self.unit.endswith("/s")
+        ratios = {name: self.ours / value if is_rate else value / self.ours for name, value in self.baselines.items()}
+        return dict(sorted(ratios.items(), key=lambda entry: entry[1]))
 
 
 def seconds(work: Callable[[], object], device: str = "cpu", repeats: int = 3, warm_up: int = 1) -> float:
@@ -63,6 +68,22 @@ def seconds(work: Callable[[], object], device: str = "cpu", repeats: int = 3, w
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[warm_up:])
+
+
+def start_memory_count(setup: Setup) -> None:
+    if setup.on_gpu:
+        import torch
+
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def reserved_mb(setup: Setup) -> float | None:
+    """The most GPU memory that PyTorch has held since `start_memory_count`."""
+    import torch
+
+    return torch.cuda.max_memory_reserved() / 2**20 if setup.on_gpu else None
 
 
 def run_command(command: Sequence[object], **options: object) -> tuple[float, float]:

@@ -1,7 +1,10 @@
 """What a user waits for: the command line, reading the cache, and asking."""
 
 import itertools
+import statistics
+import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
@@ -48,8 +51,7 @@ def reading(setup: Setup):
         name="reading random batches",
         unit="videos/s",
         ours=rate(features.__getitem__),
-        baseline=baseline,
-        baseline_name="an HDF5 data set per video",
+        baselines={"an HDF5 data set per video": baseline},
         target="10x",
         note=f"{len(features):,} videos",
     )
@@ -76,11 +78,11 @@ def shards(setup: Setup):
 
     few, many = measure(20), measure(2000)
     for (name, unit), value in many.items():
-        yield Row(name=f"{name}, 2,000 shards", unit=unit, ours=value, baseline=few[name, unit], baseline_name="20")
+        yield Row(name=f"{name}, 2,000 shards", unit=unit, ours=value, baselines={"20 shards": few[name, unit]})
 
 
 def asking(setup: Setup):
-    from materials import TINY_VIT, random_clip
+    from materials import VIT_B_32, random_clip
 
     from reelqa.extract import extract
     from reelqa.infer import Answerer
@@ -89,20 +91,25 @@ def asking(setup: Setup):
 
     data, cache = setup.work / "shapes", setup.work / "shapes-cache"
     draw_set(data)
-    extract(
-        "shapes", data, cache=cache, clip_model=random_clip(setup.work / "small-clip", TINY_VIT), device=setup.device
-    )
+    clip_model = random_clip(setup.work / "vit-b-32", VIT_B_32) if setup.random_weights else "ViT-B-32"
+    extract("shapes", data, cache=cache, clip_model=clip_model, device=setup.device)
     video, questions = next(data.rglob("*.gif")), (f"what is shown at the end {n}" for n in itertools.count())
     note = "random weights, full-size RoBERTa"
     for recipe in "paper", "default":
         settings = {"language_model": roberta_base(setup.work), "epochs": 1, "min_steps": 0, "frozen_layers": 11}
-        run = train(out=setup.work / recipe, cache=cache, recipe=recipe, settings=settings, device=setup.device)
+        run = train(
+            out=tempfile.mkdtemp(dir=setup.work), cache=cache, recipe=recipe, settings=settings, device=setup.device
+        )
         answerer = Answerer.load(run, setup.device)
         took = seconds(lambda answerer=answerer: answerer.ask(video, next(questions)), repeats=9)
         yield Row(name=f"a further question, {recipe} recipe", unit="s", ours=took, target="0.2 s", note=note)
-    yield from in_the_page(answerer, video, questions, note)
-    took, _ = run_command([*CLI, "ask", run.folder, video, next(questions), "--device", setup.device])
-    yield Row(name="`ask`, from start to exit", unit="s", ours=took, note=f"{note}, tiny CLIP")
+    ask = [*CLI, "ask", run.folder, video, next(questions), "--device", setup.device]
+    turns = [(run_command(ask)[0], run_command([sys.executable, "-c", "import torch"])[0]) for _ in range(5)]
+    took, bare = map(statistics.median, zip(*turns, strict=True))
+    name = "`ask`, from start to exit, ViT-B/32"
+    yield Row(name=name, unit="s", ours=took, baselines={"import torch": bare}, target="0.33x", note=note)
+    if find_spec("playwright"):
+        yield from in_the_page(answerer, video, questions, note)
 
 
 BENCHMARKS = {"commands": commands, "reading": reading, "shards": shards, "asking": asking}

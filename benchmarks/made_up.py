@@ -12,6 +12,7 @@ from reelqa.common.records import Clip, Dataset, Question, Seen, Subtitle
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # the tests' model builders
 
 ANSWERS = 1540  # as TGIF-FrameQA has
+MOST_LINES = 85  # which fill GPT-2's positions
 
 
 def words(random, count):
@@ -21,17 +22,20 @@ def words(random, count):
     return " ".join(random.choice(WORDS.split()[:-2], count))
 
 
-def make_cache(folder: Path, videos: int, questions: dict[str, int], story_lines: int = 0) -> FeatureCache:
+def make_cache(
+    folder: Path, videos: int, questions: dict[str, int], story_lines: int = 0, spec: FeatureSpec | None = None
+) -> FeatureCache:
     """ViT-L/14-sized features. Questions have 9.8 words on average, as TGIF-FrameQA's do.
 
-    With `story_lines`, each video has that many subtitles of ten tokens, and the answers are sentences.
+    With `story_lines`, the median video has that many subtitles of ten tokens, and the answers are sentences.
     """
     cache, random = FeatureCache(folder), np.random.default_rng(0)
     if cache.manifests():
         return cache
     clips = {}
     for number in range(videos):
-        lines = tuple(Subtitle(line, line + 1, "Anna", words(random, 9)) for line in range(story_lines))
+        count = min(round(story_lines * random.lognormal(0, 0.7)), MOST_LINES)
+        lines = tuple(Subtitle(line, line + 1, "Anna", words(random, 9)) for line in range(count))
         clips[f"v{number}"] = Clip(f"v{number}", f"v{number}.gif", (), lines)
     asked = []
     for split, count in questions.items():
@@ -42,13 +46,19 @@ def make_cache(folder: Path, videos: int, questions: dict[str, int], story_lines
             )
     (folder / "data").mkdir(parents=True)
     dataset = Dataset(name="tgif", root=folder / "data", clips=clips, questions=asked, sources=[])
-    features = cache.feature_set(FeatureSpec(kind="clip", dim=768, settings={"random": True}))
+    features = cache.feature_set(spec or FeatureSpec(kind="clip", dim=768, settings={"random": True}))
     pool, steps = random.normal(size=(4096, 768)).astype(np.float16), np.arange(16)
     with cache.recording(dataset) as manifest, features.writer(manifest.flush) as writer:
         for number, clip in enumerate(clips.values()):
             manifest.note(clip, Seen(json_digest(clip.id), clip.path, 0, 0))
             writer.add(json_digest(clip.id), Rows(pool[number % 4080 :][:16], steps, steps))
     return cache
+
+
+def corpus_of(cache: FeatureCache):
+    from reelqa.train.data.corpus import Corpus
+
+    return Corpus(cache, cache.manifest(), cache.manifest().dataset(), ["clip"])
 
 
 def roberta_base(work: Path) -> str:

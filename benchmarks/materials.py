@@ -4,7 +4,12 @@ import json
 import os
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+from itertools import islice
 from pathlib import Path
+from random import Random
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -13,12 +18,38 @@ from PIL import Image
 
 from reelqa.common.files import file_sha256
 
-# Suffix, codec, width, height, frames, rate and encoder options: like TGIF, MSR-VTT, MSVD and a phone.
-KINDS = {
-    "GIF": (".gif", "gif", 320, 180, 30, 10, {}),
-    "MP4": (".mp4", "libx264", 320, 240, 450, 30, {"preset": "fast", "b": "350k"}),
-    "AVI": (".avi", "libx264", 480, 360, 270, 30, {"preset": "veryfast", "profile": "main", "bf": "0", "b": "500k"}),
-    "1080p": (".mp4", "libx264", 1920, 1080, 150, 30, {"preset": "superfast", "b": "6M"}),
+
+class Sort(NamedTuple):
+    """Videos like those of one data set. Each takes one of the sizes and rates, and a length in the range."""
+
+    suffix: str
+    codec: str
+    sizes: list[tuple[int, int]]
+    rates: list[int]
+    seconds: tuple[float, float]
+    options: dict[str, str]
+    count: int = 32
+
+
+SORTS = {  # TGIF, MSR-VTT, MSVD and a phone
+    "GIF": Sort(".gif", "gif", [(245, 138), (250, 250), (320, 180), (400, 225), (500, 281)], [10, 15], (1.6, 4), {}),
+    "MP4": Sort(".mp4", "libx264", [(320, 240)], [24, 25, 30], (10, 20), {"preset": "fast", "b": "350k"}),
+    "AVI": Sort(
+        ".avi",
+        "libx264",
+        [(320, 240), (480, 270), (480, 360), (640, 360), (640, 480)],
+        [25, 30],
+        (4, 15),
+        {"preset": "veryfast", "profile": "main", "bf": "0", "b": "500k"},
+    ),
+    "1080p": Sort(".mp4", "libx264", [(1920, 1080)], [30], (5, 5), {"preset": "superfast", "b": "6M"}, count=2),
+}
+ENOUGH = 12  # given videos of a sort, for them to be used as they are
+VIT_B_32 = {
+    "embed_dim": 512,
+    "quick_gelu": True,
+    "vision_cfg": {"image_size": 224, "layers": 12, "width": 768, "patch_size": 32},
+    "text_cfg": {"width": 512, "heads": 8, "layers": 12},
 }
 VIT_L_14 = {
     "embed_dim": 768,
@@ -43,27 +74,48 @@ def scenery(width: int, height: int, count: int, seed: int = 0) -> Iterator[np.n
         yield np.ascontiguousarray(ground[top : top + height, left : left + width])
 
 
-def make_video(path: Path, codec: str, width: int, height: int, count: int, rate: int, options: dict) -> Path:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with av.open(path, "w") as container:
-            stream = container.add_stream(codec, rate, options=options, width=width, height=height)
-            stream.codec_context.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
-            for pixels in scenery(width, height, count):
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
-            container.mux(stream.encode())
+def footage(source: Path, first: int) -> Iterator[av.VideoFrame]:
+    """A video's frames from one of its first, again and again."""
+    while True:
+        with av.open(source) as container:
+            yield from islice(container.decode(video=0), first, None)
+        first = 0
+
+
+def make_video(
+    path: Path, codec: str, width: int, height: int, count: int, rate: int, options: dict, source: Path | None = None
+) -> Path:
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    generated = (av.VideoFrame.from_ndarray(pixels, "rgb24") for pixels in scenery(width, height, count, count))
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate, options=options, width=width, height=height)
+        stream.codec_context.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+        for number, frame in enumerate(islice(footage(source, count % 50), count) if source else generated):
+            frame = frame.reformat(width, height, stream.codec_context.pix_fmt)
+            frame.pts, frame.time_base, frame.pict_type = number, Fraction(1, rate), 0
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
     return path
 
 
 def samples(setup: Setup, kind: str) -> tuple[list[Path], str]:
-    """Up to 16 different videos of a kind, and words that say where they are from."""
-    suffix, *encoding = KINDS[kind]
-    found = sorted(setup.videos.rglob(f"[!.]*{suffix}")) if setup.videos else []
-    if suffix == ".mp4":
-        found = [path for path in found[:200] if (_height(path) >= 1080) == (kind == "1080p")]
-    if found:
-        return found[:16], f"{len(found[:16])} given videos"
-    return [make_video(setup.work / "samples" / f"{kind}{suffix}", *encoding)], "a generated video"
+    """Different videos of a sort, and words that say where they are from."""
+    sort = SORTS[kind]
+    given = sorted(setup.videos.rglob("[!.]*"))[:200] if setup.videos else []
+    films = [path for path in given if path.suffix in (".mp4", ".avi")]
+    found = [path for path in given if path.suffix == sort.suffix and (_height(path) >= 1080) == (kind == "1080p")]
+    if len(found) >= min(ENOUGH, sort.count):
+        return found[: sort.count], f"{len(found[: sort.count])} given videos"
+    random, jobs = Random(0), []
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for number in range(sort.count):
+            path, rate = setup.work / "samples" / f"{kind}-{number}{sort.suffix}", random.choice(sort.rates)
+            shape = *random.choice(sort.sizes), round(rate * random.uniform(*sort.seconds)), rate
+            source = films[number % len(films)] if films else None
+            jobs.append(pool.submit(make_video, path, sort.codec, *shape, sort.options, source))
+    return [job.result() for job in jobs], f"{sort.count} videos {'encoded from given ones' if films else 'generated'}"
 
 
 def _height(path: Path) -> int:

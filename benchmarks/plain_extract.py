@@ -1,18 +1,19 @@
 """The baseline for `extract`: PyAV in order, open_clip's PIL transform, a worker for each core, large batches.
 
-Usage: plain_extract.py VIDEOS OPEN_CLIP_NAME DEVICE OUT.npy
+Usage: plain_extract.py VIDEOS OPEN_CLIP_NAME DEVICE WAY OUT.npy
+WAY is the weights' type (float16, bfloat16, float32), or a folder in which OpenVINO keeps its model.
 """
 
 import os
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 
 import av
 import numpy as np
 import open_clip
 import torch
+from peers import by_openvino
 from PIL import Image
 
 
@@ -26,33 +27,43 @@ def sixteen_frames(path: Path) -> list[Image.Image]:
 
 
 class Videos(torch.utils.data.Dataset):
-    def __init__(self, folder: str, transform: Callable) -> None:
-        self.paths, self.transform = sorted(Path(folder).iterdir()), transform
+    def __init__(self, folder: str, transform: Callable, dtype: torch.dtype) -> None:
+        self.paths = sorted(path for path in Path(folder).iterdir() if path.suffix != ".csv")
+        self.transform, self.dtype = transform, dtype
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        return torch.stack([self.transform(frame) for frame in sixteen_frames(self.paths[index])])
+        return torch.stack([self.transform(frame) for frame in sixteen_frames(self.paths[index])]).to(self.dtype)
 
 
-@torch.inference_mode()
-def main(folder: str, name: str, device: str, out: str) -> None:
+def load(name: str, device: str, way: str) -> tuple[Callable, torch.dtype]:
+    def tower() -> torch.nn.Module:
+        with torch.device(device):  # its random weights are then drawn there, which is faster
+            return open_clip.create_model(name, device=device).visual.eval()
+
+    if os.sep in way:
+        return by_openvino(tower, Path(way)), torch.float32
+    return tower().to(getattr(torch, way)), getattr(torch, way)
+
+
+@torch.no_grad()
+def extract(folder: str, name: str, device: str, way: str) -> torch.Tensor:
+    """[videos, 16, dim], in the order of the files' names."""
     on_gpu = device.startswith("cuda")
-    model, _, transform = open_clip.create_model_and_transforms(name, device=device)
+    model, dtype = load(name, device, way)
+    videos = Videos(folder, open_clip.image_transform(224, is_train=False), dtype)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    videos = torch.utils.data.DataLoader(
-        Videos(folder, transform), None, num_workers=cores, pin_memory=on_gpu, prefetch_factor=4
-    )
+    loader = torch.utils.data.DataLoader(videos, None, num_workers=cores, pin_memory=on_gpu, prefetch_factor=4)
     batch, features = [], []
-    with torch.autocast("cuda", torch.float16) if on_gpu else nullcontext():
-        for number, frames in enumerate(videos, 1):
-            batch.append(frames.to(device, non_blocking=True))
-            if len(batch) == (16 if on_gpu else 1) or number == len(videos):
-                features.append(model.eval().encode_image(torch.cat(batch)).half())
-                batch = []
-    np.save(out, torch.cat(features).cpu().numpy())
+    for number, frames in enumerate(loader, 1):
+        batch.append(frames.to(device, non_blocking=True))
+        if len(batch) == (16 if on_gpu else 1) or number == len(videos):
+            features.append(model(torch.cat(batch)).half())
+            batch = []
+    return torch.cat(features).unflatten(0, (-1, 16))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    np.save(sys.argv[5], extract(*sys.argv[1:5]).cpu().numpy())

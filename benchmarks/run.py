@@ -18,7 +18,7 @@ from reelqa.common.errors import ReelError
 from reelqa.common.hub import model_file
 from reelqa.common.table import table
 
-MODULES = ("training", "interfaces", "pages", "extraction", "backbones")
+MODULES = ("training", "generating", "whole_job", "interfaces", "pages", "extraction", "backbones")
 
 
 def find(name: str):
@@ -54,11 +54,12 @@ def cells(row: Row) -> list[str]:
     def number(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
+    beside = [f"{ratio:.2f}x {number(row.baselines[name])} ({name})" for name, ratio in row.ratios.items()]
     return [
         row.name,
         f"{number(row.ours)} {row.unit}",
-        f"{number(row.baseline)} ({row.baseline_name})" if row.baseline else "",
-        f"{row.ratio:.2f}x" if row.ratio else "",
+        "; ".join(beside[:1]),
+        "; ".join(beside[1:]),
         row.target,
         f"{row.ours / row.limit:.0%}" if row.limit else "",
         f"{row.peak_mb:,.0f}" if row.peak_mb else "",
@@ -72,15 +73,18 @@ def cells(row: Row) -> list[str]:
 @click.option("--videos", type=Path, help="A folder of real videos. Without it, videos are generated.")
 @click.option("--count", type=int, help="The number of videos or questions.")
 @click.option("--random-weights", is_flag=True, help="Download nothing.  [default: only where the hub is out of reach]")
+@click.option("--work", type=Path, help="Keep the videos and models that it makes here, for the next run.")
 @click.option("--json", "json_file", type=Path, help="Also write the rows here.")
-def main(names, device, videos, count, random_weights, json_file):
+def main(names, device, videos, count, random_weights, work, json_file):
     import torch
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     rows, failed = [], False
-    with tempfile.TemporaryDirectory(prefix="reelqa-benchmarks-") as work:
+    with tempfile.TemporaryDirectory(prefix="reelqa-benchmarks-") as scratch:
+        work = (work or Path(scratch)).absolute()
+        work.mkdir(parents=True, exist_ok=True)
         random_weights = random_weights or not can_download()
-        setup = Setup(work=Path(work), device=device, videos=videos, count=count, random_weights=random_weights)
+        setup = Setup(work=work, device=device, videos=videos, count=count, random_weights=random_weights)
         for name in names or all_names():
             click.echo(f"Running {name}", err=True)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -90,9 +94,9 @@ def main(names, device, videos, count, random_weights, json_file):
                     failed = True
                     click.echo(f"{name} failed: {error.__cause__ or error}", err=True)
             if json_file:
-                results = [asdict(row) | {"ratio": row.ratio} for row in rows]
+                results = [asdict(row) | {"ratios": row.ratios} for row in rows]
                 json_file.write_text(json.dumps({"hardware": hardware(device), "rows": results}, indent=1))
-    header = ["path", "reelqa", "baseline", "ratio", "target", "of the limit", "peak MB", "note"]
+    header = ["path", "reelqa", "strongest baseline", "others", "target", "of the limit", "peak MB", "note"]
     click.echo(f"{hardware(device)}\n\n{table(header, list(map(cells, rows)))}")
     sys.exit(failed)
 

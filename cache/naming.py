@@ -11,7 +11,7 @@ from reelqa.common.clip_files import openai_repository
 from reelqa.common.hub import weights_hash
 
 from .feature_set import FeatureSet
-from .spec import BUILT_IN_KINDS, MAIN_SETTINGS, FeatureSpec
+from .spec import BUILT_IN_KINDS, LOW_PRECISIONS, MAIN_SETTINGS, FeatureSpec
 
 OPENAI_ARCHITECTURE = re.compile(r"RN\d+(x\d+)?|.*-quickgelu")  # beside those that have a repository of their own
 WEIGHT_FILES = (".safetensors", ".bin", ".index.json")
@@ -74,7 +74,7 @@ def distinguishing(spec: FeatureSpec, among: Iterable[FeatureSpec]) -> dict[str,
     return {
         name: re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24,}", r"\1", str(value))  # the start of a hash tells enough
         for name, value in own.items()
-        if name in MAIN_SETTINGS or value == "fp8" or any(other.get(name) != value for other in namesakes)
+        if name in MAIN_SETTINGS or value in LOW_PRECISIONS or any(other.get(name) != value for other in namesakes)
     }
 
 

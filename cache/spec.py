@@ -17,6 +17,7 @@ DECODING = 2  # rises with a change to decoding that concerns only some videos; 
 KIND_NAME = r"[a-z][a-z0-9_]+"  # no hyphen, since one follows it in an id, and no single letter, which --inputs has
 BUILT_IN_KINDS = ("clip", "i3d", "boxes")  # for messages and names; the cache holds any kind
 MAIN_SETTINGS = ("frames", "stride", "backend")  # that are always shown
+LOW_PRECISIONS = ("fp8", "int8")  # each has feature sets of its own
 LOOSE = "loose"  # a cache within the cache, for the features of `predict --videos`
 RUN_RECORD = "run.json"
 

@@ -3,6 +3,7 @@
 import torch
 
 from .errors import ReelError
+from .onednn import can_pack
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -30,4 +31,5 @@ def has_bf16(device: torch.device) -> bool:
     """Whether the hardware computes in bf16. Emulated, it is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return has_instructions and can_pack(device, torch.bfloat16)  # ONEDNN_MAX_CPU_ISA may forbid them

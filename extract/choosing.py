@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from reelqa.cache import FeatureCache, FeatureSpec
 from reelqa.cache.naming import sets_named, told_apart
-from reelqa.cache.spec import read_run_record
+from reelqa.cache.spec import LOW_PRECISIONS, read_run_record
 from reelqa.common.errors import ReelError
 
 from .kinds import KINDS, Kind, kind_of, make_spec, parsed_options
 
-PRECISIONS = ("auto", "fp32", "fp16", "bf16", "fp8")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", *LOW_PRECISIONS)
 BACKENDS = ("auto", "reference")
 
 
@@ -48,10 +48,10 @@ class Choice:
             raise ReelError(f"unknown precision {self.precision!r}: use one of {', '.join(PRECISIONS)}")
         if self.backend not in BACKENDS:
             raise ReelError(f"unknown backend {self.backend!r}: use {' or '.join(BACKENDS)}")
-        if self.precision == "fp8" and not any(KINDS[kind].has_fp8 for kind in self.wanted):
-            raise ReelError("--precision fp8 applies only to clip features")
-        if self.precision == "fp8" and self.backend == "reference":
-            raise ReelError("--backend reference has no fp8: leave out one of the two")
+        if self.precision in LOW_PRECISIONS and not any(KINDS[kind].has_low_precisions for kind in self.wanted):
+            raise ReelError(f"--precision {self.precision} applies only to clip features")
+        if self.precision in LOW_PRECISIONS and self.backend == "reference":
+            raise ReelError(f"--backend reference has no {self.precision}: leave out one of the two")
         first: dict[tuple[str, str], Option] = {}
         for option in self.options:
             if option.kind not in self.wanted:
@@ -76,8 +76,8 @@ class Choice:
         model = values.pop("model", None)
         if self.backend == "reference":
             values["backend"] = self.backend
-        if self.precision != "auto" and KINDS[spec.kind].has_fp8:
-            values["precision"] = "fp8" if self.precision == "fp8" else "standard"
+        if self.precision != "auto" and KINDS[spec.kind].has_low_precisions:
+            values["precision"] = self.precision if self.precision in LOW_PRECISIONS else "standard"
         if clashes := [name for name, value in values.items() if spec.settings.get(name) != value]:
             raise ReelError(
                 f"{spec} has another {clashes[0]} setting than this command: leave that out, "

@@ -16,7 +16,7 @@ from reelqa.extract.kinds import i3d, kind_of
 from reelqa.extract.networks import fused_layers as ops
 from reelqa.extract.networks.i3d import I3D
 from reelqa.extract.networks.plain_i3d import PlainI3D
-from reelqa.extract.pipeline.model_runner import ModelRunner, has_fp8, pick_devices
+from reelqa.extract.pipeline.model_runner import ModelRunner, can_run, pick_devices
 
 CPU = torch.device("cpu")
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -87,7 +87,7 @@ def test_clip_matches_open_clip(tmp_path, variant, device, precision, cosine):
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize(("precision", "cosine"), [("auto", 0.9999), ("bf16", 0.998), ("fp8", 0.995)])
 def test_clip_with_the_shapes_that_the_kernels_take(tmp_path, monkeypatch, precision, cosine, fused):
-    if precision == "fp8" and not has_fp8(pick_devices("cuda")[0]):
+    if not can_run(precision, pick_devices("cuda")[0]):
         pytest.skip("this GPU has no fp8")
     if not fused:
         monkeypatch.setattr(ops, "_kernels", lambda device: None)

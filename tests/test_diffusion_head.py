@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from tiny_backbones import clip_spec
-from tiny_language import make_roberta
+from tiny_language import make_masked, make_roberta
 from toy import FAST, make_toy, store, write_questions
 from transformers import AutoModel
 
@@ -85,17 +85,23 @@ def test_stored_lower_layers_give_robertas_own_output(corpus, roberta):
     torch.testing.assert_close(head.words(batch)[batch["mask"]], expected[batch["mask"]])
 
 
-def test_mixed_lengths_run_in_groups_give_robertas_own_output_and_gradients(roberta):
-    model = AutoModel.from_pretrained(roberta).eval()
+@pytest.mark.parametrize("model_type", ["roberta", "bert"])
+def test_mixed_lengths_without_their_padding_give_the_librarys_output_and_gradients(tmp_path, model_type):
+    folder = str(make_masked(tmp_path, model_type, initializer_range=0.3))
+    model, ours = (
+        AutoModel.from_pretrained(folder, add_pooling_layer=False),
+        MaskedLanguageModel.from_pretrained(folder),
+    )
     mask = torch.arange(20) < torch.linspace(3, 20, 70).round()[:, None]
-    ids = torch.randint(5, 200, mask.shape, generator=torch.Generator().manual_seed(0)).where(mask, 1)
+    ids = torch.randint(5, 60, mask.shape, generator=torch.Generator().manual_seed(0)).where(mask, 1)
     expected = model(ids, mask).last_hidden_state[mask]
-    ours, lengths = MaskedLanguageModel(model, None), []
-    model.encoder.layer[0].register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    positions = []
+    ours.layers[0].register_forward_pre_hook(lambda _, inputs: positions.append(inputs[0][..., 0].numel()))
     found = ours(ids, mask)[mask]
-    assert lengths == [11, 19, 20]
+    assert positions == ([mask.sum()] if model_type == "roberta" else [32 * 11, 32 * 19, 6 * 20])
     torch.testing.assert_close(found, expected)
-    gradients = [torch.autograd.grad(output[:, 0].mean(), list(model.parameters())) for output in (found, expected)]
+    (found[:, 0].mean() + expected[:, 0].mean()).backward()
+    gradients = [{name: weight.grad for name, weight in each.named_parameters()} for each in (ours.model, model)]
     torch.testing.assert_close(*gradients)
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from reelqa.extract.networks import fused_layers as ops
-from reelqa.extract.pipeline.model_runner import has_fp8
+from reelqa.extract.pipeline.model_runner import can_run
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -83,7 +83,7 @@ def test_max_pool_kernel(kernels, device, kernel, stride):
     ids=["fp16", "bf16", "fp8"],
 )
 def test_linear_kernel(kernels, device, operands, activations, stream):
-    if device.type == "cuda" and not (ops._is_hopper(device) and has_fp8(device)):
+    if device.type == "cuda" and not (ops._is_hopper(device) and can_run("fp8", device)):
         pytest.skip("needs a Hopper GPU")
     x, weight = (torch.randn(rows, 256, device=device).to(operands) for rows in (130, 256))
     bias, residual = torch.randn(256, device=device).to(activations), torch.randn(130, 256, device=device).to(stream)

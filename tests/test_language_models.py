@@ -60,6 +60,7 @@ CAUSAL = [
     ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.3}),
     ("phi", {}),
 ]
+WORD_TABLES = ("word_embeddings.weight", "tok_embeddings.weight")
 LOADERS = {"roberta": MaskedLanguageModel.from_pretrained, "gpt2": CausalLanguageModel.from_pretrained}
 
 
@@ -96,7 +97,8 @@ def test_a_masked_model_gives_the_librarys_result(tmp_path, model_type, settings
         assert [all(w.requires_grad for w in layer.parameters()) for layer in language.layers] == [
             number >= frozen for number in range(len(language.layers))
         ]
-        assert language.model.get_input_embeddings().weight.requires_grad == (frozen == 0)
+        [table] = (w for name, w in language.named_parameters() if name.endswith(WORD_TABLES))
+        assert table.requires_grad == (frozen == 0)
         if trained:  # storing cuts off no gradient, and no trained weight is left without one
             whole = language(ids, mask)[mask]
             assert_same(*(torch.autograd.grad(found[:, 0].mean(), trained) for found in (words, whole)))

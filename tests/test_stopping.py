@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from test_plugins import stop_after
 from tiny_language import make_gpt2
 from torch import distributed
@@ -201,9 +201,8 @@ def test_a_failure_before_training_does_not_block_the_same_command(paper, tmp_pa
 def test_an_unfinished_run_of_format_1_resumes_with_its_own_architecture(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     stored, folder = Run.open(STORED / name), Path("run")
-    head = stored.load("cpu")
-    head.backbone.model.save_pretrained(stored.settings["language_model"])
-    head.backbone.tokenizer.save_pretrained(stored.settings["language_model"])
+    language_model = shutil.copytree(stored.folder / "tokenizer", Path(stored.settings["language_model"]))
+    save_model(stored.load("cpu").backbone.model, language_model / "model.safetensors")
     shutil.copytree(stored.folder, folder, ignore=shutil.ignore_patterns("model.safetensors", "test"))
     record = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(record | {"history": None, "calibration": None}))

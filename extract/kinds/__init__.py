@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from reelqa.cache import FeatureSpec
-from reelqa.cache.spec import KIND_NAME
+from reelqa.cache.spec import KIND_NAME, LOW_PRECISIONS
 from reelqa.common.errors import ReelError
 from reelqa.common.hub import weights_hash
 from reelqa.common.plugins import Registry
@@ -48,7 +48,7 @@ def make_spec(
         raise ReelError(f"{kind.__name__} has a setting named {min(taken)}, and that name is taken: choose another")
     settings = described | chosen | {"weights": weights_hash(model.weights), "revision": kind.revision}
     # fp32, fp16 and bf16 agree closely enough to share a set, so that a CPU can extend a GPU's cache.
-    settings["precision"] = "fp8" if precision == "fp8" and kind.has_fp8 else "standard"
+    settings["precision"] = precision if precision in LOW_PRECISIONS and kind.has_low_precisions else "standard"
     if backend == "reference":  # a set of its own, or whoever doubts a cached one would be told that all is cached
         settings["backend"] = backend
     try:

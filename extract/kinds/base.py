@@ -41,7 +41,7 @@ class Kind(ABC):
     defaults: ClassVar[KindOptions]
     revision: ClassVar[int] = 1  # rises with any change that alters the values, so that old and new never mix
     per_person: ClassVar[bool] = False  # its sampler reads the clip's people, which are then part of each key
-    has_fp8: ClassVar[bool] = False
+    has_low_precisions: ClassVar[bool] = False  # whether its fused network runs in fp8 and int8
     gpu_batch: ClassVar[int] = 32  # items; halved where memory is short
     cpu_batch: ClassVar[int] = 1
 
@@ -82,7 +82,7 @@ class Kind(ABC):
     def load(self, weights: Path, device: "torch.device") -> Network:
         """The network as its library has it, in fp32 and in eval mode. It is run under autocast, without gradients."""
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype", fp8: bool) -> Network | None:
+    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
         """A faster network with the same results, if there is one for this model."""
         return None
 

@@ -69,7 +69,7 @@ class BoxFeatures(Kind):
         normalise = Normalise(self.settings["mean"], self.settings["std"], device)
         return lambda pixels: model(normalise(pixels).permute(0, 3, 1, 2))
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype", fp8: bool) -> Network | None:
+    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
         from reelqa.extract.networks.fused_layers import Normalise, read_weights
         from reelqa.extract.networks.resnet import STAGES, ResNet
 

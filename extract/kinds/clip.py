@@ -28,7 +28,7 @@ class ClipOptions(KindOptions):
 class ClipFeatures(Kind):
     defaults = ClipOptions()
     revision = 1
-    has_fp8 = True
+    has_low_precisions = True
     gpu_batch, cpu_batch = 256, 16
 
     @classmethod
@@ -73,13 +73,14 @@ class ClipFeatures(Kind):
         model = image_model(self._architecture, weights).to(device)
         return lambda pixels: model.encode_image(normalise(pixels).permute(0, 3, 1, 2), normalize=False)
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype", fp8: bool) -> Network | None:
+    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
         from reelqa.extract.networks.fused_layers import Normalise, read_weights
         from reelqa.extract.networks.vit import VisionTransformer, is_plain_vit
 
         if not is_plain_vit(self._architecture):
             return None
-        tower = VisionTransformer(read_weights(weights, device, "visual."), self._architecture, dtype, fp8)
+        found = read_weights(weights, device, "visual.")
+        tower = VisionTransformer(found, self._architecture, dtype, self.settings["precision"])
         if len(tower.positions) != (self.settings["size"] // tower.patch) ** 2 + 1:
             return None  # for another image size than that of the weights, open_clip resamples the positions
         normalise = Normalise(self._preprocessing["mean"], self._preprocessing["std"], device, dtype)

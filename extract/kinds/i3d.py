@@ -74,7 +74,7 @@ class I3dFeatures(Kind):
         model.to(device).eval()
         return lambda pixels: model((pixels / 127.5 - 1).movedim(-1, 1))
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype", fp8: bool) -> Network | None:
+    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
         from reelqa.extract.networks.fused_layers import read_weights
         from reelqa.extract.networks.i3d import I3D
 

@@ -16,6 +16,7 @@ from reelqa.common.progress import note
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 NORM_EPS = 1e-5
+CPU_SCORES = 2**20  # of attention at a time, which stay in the processor's cache
 
 _failed_kernels: set[tuple[str, torch.device]] = set()
 
@@ -94,12 +95,25 @@ def attention(qkv: Tensor, first_only: bool = False) -> Tensor:
     fits_kernel = not first_only and channels == 64 and tokens % 64 == 1
     if fits_kernel and (out := _fused("attention", qkv)) is not None:
         return out.flatten(0, 1)
+    if not first_only and qkv.is_cpu and qkv.dtype == torch.bfloat16:
+        return _attention_by_products(qkv)
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
     if first_only:  # written out, since cuDNN would take longer to plan this than it takes to run a thousand times
         mixed = (q[:, :, :1] @ k.mT).mul(channels**-0.5).softmax(-1) @ v
     else:
         mixed = F.scaled_dot_product_attention(q, k, v)
     return mixed.transpose(1, 2).reshape(-1, heads * channels)
+
+
+def _attention_by_products(qkv: Tensor) -> Tensor:
+    """On a CPU in bf16, PyTorch's fused attention takes twice as long."""
+    images, tokens, _, heads, channels = qkv.shape
+    out = qkv.new_empty(images, tokens, heads, channels)
+    at_once = max(CPU_SCORES // (heads * tokens**2), 1)
+    for part, place in zip(qkv.split(at_once), out.split(at_once), strict=True):
+        q, k, v = part.permute(2, 0, 3, 1, 4).contiguous()
+        place.copy_(((q.mul_(channels**-0.5) @ k.mT).softmax(-1) @ v).transpose(1, 2))
+    return out.view(-1, heads * channels)
 
 
 class Linear:

@@ -10,9 +10,12 @@ from torch import Tensor
 
 from reelqa.common.device import DTYPES, has_bf16, pick_device
 from reelqa.common.errors import ReelError, first_line
+from reelqa.common.onednn import has_onednn
 from reelqa.common.progress import note
 from reelqa.extract.kinds import Kind
 from reelqa.extract.kinds.base import Network
+
+HARDWARE = {"fp8": "an Ada, Hopper or newer NVIDIA GPU", "int8": "an x86 CPU with AVX2 (--device cpu)"}
 
 
 def pick_devices(name: str, local_rank: int = 0, local_ranks: int = 1) -> list[torch.device]:
@@ -31,8 +34,11 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bf16(device) else torch.float32
 
 
-def has_fp8(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+def can_run(precision: str, device: torch.device) -> bool:
+    """Whether the device can make a feature set of this precision."""
+    if precision == "fp8":
+        return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
+    return precision != "int8" or has_onednn(device)
 
 
 def nvdec_decoders(device: torch.device) -> int:
@@ -55,16 +61,16 @@ class ModelRunner:
         self.spec, self.device = kind.spec, device
         self.batch_size = kind.gpu_batch if device.type == "cuda" else kind.cpu_batch
         self._kind, self._weights, self._dtype = kind, weights, pick_dtype(precision, device)
-        self._fp8 = kind.settings["precision"] == "fp8"
-        if self._fp8 and not has_fp8(device):
-            raise ReelError(f"--precision fp8 needs an Ada, Hopper or newer NVIDIA GPU, and {device} is none")
+        self._precision = kind.settings["precision"]
+        if not can_run(self._precision, device):
+            raise ReelError(f"--precision {self._precision} needs {HARDWARE[self._precision]}, and {device} is none")
         self._fused: Network | None = None
         self._reference: Network | None = None
         self._failure = ""  # of the fused network. Only the text is kept: the error would hold on to its memory.
         if kind.settings.get("backend") != "reference":
             try:
                 with self._loading():
-                    self._fused = kind.load_fused(weights, device, self._dtype, self._fp8)
+                    self._fused = kind.load_fused(weights, device, self._dtype)
             except ReelError as error:
                 self._give_up_fused(error.__cause__ or error)
         if self._fused is None:
@@ -91,9 +97,9 @@ class ModelRunner:
         self._failure = f"the fused {self.spec.kind} network failed on {self.device} ({first_line(error)})"
 
     def _load_reference(self) -> Network:
-        if self._fp8:
+        if self._precision != "standard":
             cause = self._failure or "the image tower is no plain ViT, as OpenAI's are"
-            raise ReelError(f"--precision fp8 needs the fused network, and {cause}: leave it out")
+            raise ReelError(f"--precision {self._precision} needs the fused network, and {cause}: leave it out")
         try:
             with self._loading():
                 network = self._kind.load(self._weights, self.device)

@@ -20,12 +20,12 @@ MAX_THREADS = 8
 
 
 def as_runnable(kind: Kind, device: str) -> Kind:
-    """For answering, standard features stand in for fp8 ones where the device has no fp8."""
-    if kind.settings["precision"] != "fp8":
+    """For answering, standard features stand in for fp8 or int8 ones that the device cannot make."""
+    if kind.settings["precision"] == "standard":
         return kind
-    from .model_runner import has_fp8, pick_devices
+    from .model_runner import can_run, pick_devices
 
-    if has_fp8(pick_devices(device)[0]):
+    if can_run(kind.settings["precision"], pick_devices(device)[0]):
         return kind
     return kind_of(replace(kind.spec, settings=kind.settings | {"precision": "standard"}))
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -20,6 +20,7 @@ from reelqa.common.records import Dataset, Question, is_correct
 from reelqa.train.data.videos import Videos
 
 from .config import LoopConfig
+from .cpu_kernels import CpuKernels
 
 Batch = dict[str, Tensor]
 FEATURES = "features/"  # in a batch, before a kind's name
@@ -206,7 +207,8 @@ class Head(nn.Module, ABC):
         dtype = self.compute_dtype
         # cuDNN's attention is left out: it plans anew for every shape, and is slow at a question's length.
         kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        with torch.autocast(self.device.type, dtype, dtype != torch.float32, keep_casts), sdpa_kernel(kernels):
+        autocast = torch.autocast(self.device.type, dtype, dtype != torch.float32, keep_casts)
+        with autocast, sdpa_kernel(kernels), CpuKernels() if self.device.type == "cpu" else nullcontext():
             yield
 
     @contextmanager

@@ -10,6 +10,7 @@ from torch import Tensor
 from reelqa.cache import FeatureSpec
 from reelqa.common.progress import progress
 from reelqa.train.data.batching import cut
+from reelqa.train.heads.cpu_kernels import CpuKernels
 from reelqa.train.heads.reuse import reused
 
 BATCH_TOKENS = 4096
@@ -43,7 +44,11 @@ class ClipText:
         model = self._encoder.model.to(device)
         tokens = self._encoder.tokenizer(list(texts))
         lengths, encoded = self._encoder.lengths(tokens), dict[int, Tensor]()
-        with torch.autocast(device.type, enabled=False), progress("CLIP text", len(texts), "texts") as advance:
+        with (
+            torch.autocast(device.type, enabled=False),
+            CpuKernels(),
+            progress("CLIP text", len(texts), "texts") as advance,
+        ):
             for items in cut(range(len(texts)), lengths, lambda count, longest: count * longest <= BATCH_TOKENS):
                 vectors = model.encode_text(tokens[items, : lengths[items[-1]]].to(device), normalize=True).cpu()
                 encoded.update(zip(items, vectors, strict=True))

@@ -145,12 +145,20 @@ class Similarity(nn.Module):
 
     def fit(self, rows: Tensor, answers: Tensor) -> None:
         self.frame_mean.copy_(F.normalize(rows.float(), dim=-1).mean((0, 1)))
-        if (deviation := self(rows[:: len(rows) // 256 + 1], answers).std()) > 1e-6:
+        if (deviation := (self._centred(rows[:: len(rows) // 256 + 1]) @ answers.T).std()) > 1e-6:
             self.scale /= deviation
 
-    def forward(self, rows: Tensor, answers: Tensor) -> Tensor:
-        """[B, F, E] and centred [A, E] or [B, A, E] to [B, F, A]."""
-        return (F.normalize(rows.float(), dim=-1) - self.frame_mean) * self.scale @ answers.mT
+    def _centred(self, rows: Tensor) -> Tensor:
+        return (F.normalize(rows.float(), dim=-1) - self.frame_mean) * self.scale
+
+    def forward(self, rows: Tensor, attention: Tensor, answers: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, A] each: its mean under the attention [B, F], and by how much its peak tops its plain mean.
+
+        rows: [B, F, E]; answers: centred [A, E] or [B, A, E]. Means are taken first, so [B, F, A] needs no gradient.
+        """
+        frames = self._centred(rows)
+        mean = dot((attention[..., None] * frames).sum(1), answers)
+        return mean, ((frames - frames.mean(1, keepdim=True)) @ answers.mT).amax(1)
 
 
 class Grounded(ConditionNetwork):
@@ -281,9 +289,8 @@ class Grounded(ConditionNetwork):
             meaning = 0.5 * self.to_text(state) + 0.3 * self.video_to_text(state) * reading.pooled
             logits = logits + dot(meaning, embedded)
         if self.similarity and reading:
-            similarity = self.similarity(frames, text - self.standardise_text.mean)  # [B, F, A]
-            mean = (reading.attention[:, None] @ similarity)[:, 0]
-            logits = logits + gates[:, 0] * mean + gates[:, 1] * (similarity.amax(1) - similarity.mean(1))
+            mean, peak = self.similarity(frames, reading.attention, text - self.standardise_text.mean)
+            logits = logits + gates[:, 0] * mean + gates[:, 1] * peak
         if self.config.mentions:
             logits = logits + gates[:, 2] * self._mentioned(mentions, text.shape[-2])
         return logits, embedded

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache
 
 from reelqa.cache import FeatureSpec
 from reelqa.common.errors import ReelError
@@ -21,7 +20,7 @@ from reelqa.train.data.batching import cut
 from reelqa.train.data.videos import Videos
 from reelqa.train.heads.base import Batch, Candidate, Head, Prediction, TrainingStart, how_many_fit
 from reelqa.train.heads.language.causal import CausalLanguageModel, visibility
-from reelqa.train.heads.language.loading import tokenize
+from reelqa.train.heads.language.loading import library, tokenize
 from reelqa.train.heads.language.probing import random_words
 from reelqa.train.heads.noise import question_seeds
 from reelqa.train.parallel import gather
@@ -183,7 +182,7 @@ class GeneratorHead(Head):
             )
         return self._batches(prompts, videos)
 
-    def _read(self, batch: Batch, cache: DynamicCache | None = None) -> Tensor:
+    def _read(self, batch: Batch, cache: Any = None) -> Tensor:
         """[N, vocabulary]: log-probabilities at the batch's places."""
         embedded = self.embedder(self.backbone.embed(batch["ids"]), batch, self.config.feature_dropout)
         return self.backbone(embedded, batch["positions"], visibility(batch["owners"]), batch["places"], cache)
@@ -204,7 +203,7 @@ class GeneratorHead(Head):
         )
 
     def _generate(self, batch: Batch, decoding: str) -> list[list[Candidate]]:
-        cache = DynamicCache()
+        cache = library().DynamicCache()
         answer = self.embedder.segments.weight[self.story.segments["ANS"]]
 
         def decode_step(tokens: Tensor, positions: Tensor, visible: Tensor) -> Tensor:

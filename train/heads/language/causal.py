@@ -11,7 +11,6 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, DynamicCache
 
 from reelqa.common.errors import ReelError
 
@@ -41,9 +40,9 @@ class CausalLanguageModel(nn.Module):
 
     @classmethod
     def from_pretrained(cls, name: str) -> Self:
-        config = loading.load_config(name)
-        is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_masked or config.is_encoder_decoder:
+        config, library = loading.load_config(name), loading.library()
+        is_masked = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        if type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING or is_masked or config.is_encoder_decoder:
             raise ReelError(
                 f"{name} is a {config.model_type} model, and this head needs a causal language model, such as "
                 "GPT-2, Llama or Qwen. A masked one is for --head diffusion."
@@ -52,7 +51,7 @@ class CausalLanguageModel(nn.Module):
             config.activation_function = "gelu_pytorch_tanh"  # the same function, in one kernel
         tokenizer = loading.load_tokenizer(name, config)
         loading.require_special_tokens(name, tokenizer, config, ("eos",))
-        language = cls(loading.load_weights(name, AutoModelForCausalLM, config), tokenizer)
+        language = cls(loading.load_weights(name, library.AutoModelForCausalLM, config), tokenizer)
         language.freeze_all_but_text()
         return language
 
@@ -68,7 +67,7 @@ class CausalLanguageModel(nn.Module):
     @classmethod
     def from_run(cls, run: Path) -> Self:
         """Its weights are not yet set."""
-        return cls(*loading.load_architecture(run, AutoModelForCausalLM, loading.stored_config(run)))
+        return cls(*loading.load_architecture(run, loading.library().AutoModelForCausalLM, loading.stored_config(run)))
 
     def save(self, run: Path) -> None:
         loading.save_architecture(self.model, self.tokenizer, run)
@@ -153,7 +152,7 @@ class CausalLanguageModel(nn.Module):
         owners = torch.tensor([[0] * shared + [1] * OTHER_TEXT + [2] * (last - shared)], device=device)
         positions = torch.tensor([[*range(shared), *[shared] * OTHER_TEXT, *range(shared, last)]], device=device)
         end_of_row = torch.tensor([row.shape[1] - 1], device=device)
-        cache = DynamicCache()
+        cache = loading.library().DynamicCache()
         in_row = self(self.embed(row), positions, visibility(owners), end_of_row, cache)
 
         beams = torch.cat([other[:, :1], text[:, last:]], 1)

@@ -3,13 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from transformers import AutoConfig, AutoModel, AutoTokenizer
-from transformers.initialization import no_init_weights
 
 from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError, first_line
@@ -19,8 +17,15 @@ from reelqa.train import migration
 FOLDER = "tokenizer"  # in a run; it also holds the language model's architecture
 UNLIMITED_POSITIONS = 2**20  # for a model that states no limit
 
-transformers.logging.set_verbosity_error()  # else each load lists the pretraining layers that no head here uses
-transformers.logging.disable_progress_bar()
+
+@cache
+def library() -> Any:
+    """transformers, which takes seconds to import. A stored RoBERTa answers without it."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # else each load lists the pretraining layers that no head here uses
+    transformers.logging.disable_progress_bar()
+    return transformers
 
 
 @contextmanager
@@ -34,22 +39,22 @@ def reading(name: str | Path, part: str) -> Iterator[None]:
         raise ReelError(f"cannot read the {part} of {name}: {first_line(error)}") from error
 
 
-def load_model(name: str, auto_class: Any = AutoModel, **changes: Any) -> tuple[Any, Any]:
+def load_model(name: str, auto_class: Any = None, **changes: Any) -> tuple[Any, Any]:
     """A model of any family with all its weights, in fp32, and its tokenizer. `changes` go to its configuration."""
     config = load_config(name, **changes)
     tokenizer = load_tokenizer(name, config)
-    return load_weights(name, auto_class, config, all_layers=False), tokenizer
+    return load_weights(name, auto_class or library().AutoModel, config, all_layers=False), tokenizer
 
 
 def load_config(name: str, **changes: Any) -> Any:
     folder = model_file(name, ["config.json"]).parent
     with reading(name, "config.json"):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
+        return library().AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes)
 
 
 def load_tokenizer(name: str, config: Any) -> Any:
     with reading(name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(name), trust_remote_code=False)
+        tokenizer = library().AutoTokenizer.from_pretrained(tokenizer_folder(name), trust_remote_code=False)
     words = set(tokenizer.get_vocab().values()) - set(tokenizer.all_special_ids)
     if not words:
         raise ReelError(f"the tokenizer of {name} has no words: its files are not those of its class")
@@ -123,12 +128,14 @@ def stored_config(run: Path) -> Any:
 
 def load_architecture(run: Path, auto_class: Any, config: Any) -> tuple[Any, Any]:
     """A run's model, its weights not yet set, and its tokenizer."""
+    from transformers.initialization import no_init_weights
+
     folder = str((run / FOLDER).absolute())
     with reading(folder, "config.json"), no_init_weights():
         model = auto_class.from_config(config, trust_remote_code=False)
     model.tie_weights()  # which is left out along with the initialisation
     with reading(folder, "tokenizer"):
-        return model, AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
+        return model, library().AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """Any of transformers' masked language models, with all or only its top layers fine-tuned.
 
-The model's own forward pass always runs. Where the frozen layers' output is stored, they just return that.
+For all but RoBERTa, the model's own forward pass always runs. Where the frozen layers' output is stored, they just
+return that.
 B is the batch, L the tokens, D the width.
 """
 
@@ -15,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel
 
 from reelqa.common.errors import ReelError
 from reelqa.train import migration
@@ -24,6 +24,8 @@ from reelqa.train.heads.reuse import reused
 
 from . import loading
 from .probing import agree, in_fp32, random_words, replaced_forward, require_exact, weights_behind
+from .roberta import Roberta, is_plain_roberta
+from .stored import ROLES, StoredTokenizer, stored_roberta
 
 STORE_BYTES = 4 * 2**30
 DENSE = 0.8  # the share of words among a batch's positions above which it runs whole
@@ -45,8 +47,7 @@ class MaskedLanguageModel(nn.Module):
         self.layers = _layers_of(model)
         self.frozen = 0  # layers, from the bottom
         self.name: str | None = None  # of the pretrained model, unless its weights are a run's
-        # RoBERTa takes a mask that is ready for attention, and then never waits for the GPU.
-        self.is_roberta = model.config.model_type in ("roberta", "xlm-roberta") and not model.config.is_decoder
+        self.is_roberta = isinstance(model, Roberta)
         self._stored: dict[tuple[int, ...], Tensor] = {}
         self._stored_positions = 0
         self._further_outputs: int | None = None  # of a layer that returns a tuple
@@ -54,16 +55,17 @@ class MaskedLanguageModel(nn.Module):
     @classmethod
     def from_pretrained(cls, name: str) -> Self:
         config = loading.load_config(name)
-        if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+        if type(config) not in loading.library().MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
             raise ReelError(
                 f"{name} is a {config.model_type} model, and this head needs a masked language model, such as "
                 "RoBERTa, BERT or DeBERTa. A causal one is for --head gpt2."
             )
         tokenizer = loading.load_tokenizer(name, config)
-        loading.require_special_tokens(name, tokenizer, config, ("cls", "sep", "mask", "pad"))
+        loading.require_special_tokens(name, tokenizer, config, ROLES)
         if (padding := getattr(config, "pad_token_id", None)) not in (None, *tokenizer.all_special_ids):
             raise loading.misfit(name, f"the model pads with token {padding}, which is not a special token")
-        language = cls(loading.load_weights(name, AutoModel, config), tokenizer)
+        model = loading.load_weights(name, loading.library().AutoModel, config)
+        language = cls(Roberta.like(model) if is_plain_roberta(config) else model, tokenizer)
         language.name = name
         if not language.is_roberta:
             fault = "a question's result must not depend on the padding in its batch"
@@ -75,17 +77,15 @@ class MaskedLanguageModel(nn.Module):
     @classmethod
     def from_run(cls, run: Path, frozen_layers: int) -> Self:
         """Its weights are not yet set."""
-        config = loading.stored_config(run)
-        if is_simplified := migration.is_from_format_1(config):
-            config.is_decoder = False
-        language = cls(*loading.load_architecture(run, AutoModel, config))
-        if is_simplified:
-            migration.simplify_as_in_format_1(language.model)
+        language = cls(*(stored_roberta(run) or _stored_by_library(run)))
         language.frozen = min(frozen_layers, len(language.layers))
         return language
 
     def save(self, run: Path) -> None:
-        loading.save_architecture(self.model, self.tokenizer, run)
+        if isinstance(self.tokenizer, StoredTokenizer):
+            self.tokenizer.copy_to(run)
+        else:
+            loading.save_architecture(self.model, self.tokenizer, run)
 
     @property
     def positions(self) -> int:
@@ -117,22 +117,26 @@ class MaskedLanguageModel(nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
         """[B, L] to [B, L, D]. `lower` is the frozen layers' output, if that is stored."""
-        return _in_groups(self._run, ids, mask, *([] if lower is None else [lower]))
+        return self._in_groups(self._run, ids, mask, *([] if lower is None else [lower]))
 
     def _run(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
-        visible = mask[:, None, None] if self.is_roberta else mask.long()
+        if self.is_roberta and lower is None:
+            return self.model(self.model.embeddings(ids), mask)
+        if self.is_roberta:
+            return self.model(lower, mask, slice(self.frozen, None))
         with ExitStack() as stack:
             if self.model.config.model_type in FP32_ONLY:
                 stack.enter_context(torch.autocast(ids.device.type, enabled=False))
             if lower is not None:
                 output = lower if self._further_outputs is None else (lower, *[None] * self._further_outputs)
-                only_for_frozen_layers = [self.model.embeddings] if self.is_roberta else []
-                for module in *only_for_frozen_layers, *self.layers[: self.frozen]:
+                for module in self.layers[: self.frozen]:
                     stack.enter_context(replaced_forward(module, lambda *_, **__: output))
-            return self.model(input_ids=ids, attention_mask=visible, return_dict=True).last_hidden_state
+            return self.model(input_ids=ids, attention_mask=mask.long(), return_dict=True).last_hidden_state
 
     def lower(self, ids: Tensor, mask: Tensor) -> Tensor:
         """[B, L] to [B, L, D]: the output of the highest frozen layer."""
+        if self.is_roberta:
+            return self.model(self.model.embeddings(ids), mask, slice(self.frozen))
         outputs = []
 
         def stop(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -164,7 +168,7 @@ class MaskedLanguageModel(nn.Module):
 
     def _lower_of(self, texts: tuple[tuple[int, ...], ...]) -> list[Tensor]:
         def compute() -> list[Tensor]:
-            padded_outputs = _in_groups(self.lower, *self.padded(texts))
+            padded_outputs = self._in_groups(self.lower, *self.padded(texts))
             return [hidden[: len(ids)] for ids, hidden in zip(texts, padded_outputs, strict=True)]
 
         precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
@@ -214,18 +218,27 @@ class MaskedLanguageModel(nn.Module):
             return agree(self._run(ids, mask, lower)[mask], self._run(ids, mask)[mask])
         return False
 
+    def _in_groups(self, run: Callable[..., Tensor], ids: Tensor, mask: Tensor, *others: Tensor) -> Tensor:
+        """On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it."""
+        if self.is_roberta or ids.is_cuda or mask.float().mean() > DENSE:
+            return run(ids, mask, *others)
+        groups = []
+        for start in range(0, len(ids), GROUP):
+            rows = slice(start, start + GROUP)
+            length = int(mask[rows].sum(1).max())
+            words = run(*(tensor[rows, :length] for tensor in (ids, mask, *others)))
+            groups.append(F.pad(words, (0, 0, 0, ids.shape[1] - length)))
+        return torch.cat(groups)
 
-def _in_groups(run: Callable[..., Tensor], ids: Tensor, mask: Tensor, *others: Tensor) -> Tensor:
-    """On a CPU, where padding costs as much as words do, a batch of mixed lengths runs in groups without it."""
-    if ids.is_cuda or mask.float().mean() > DENSE:
-        return run(ids, mask, *others)
-    groups = []
-    for start in range(0, len(ids), GROUP):
-        rows = slice(start, start + GROUP)
-        length = int(mask[rows].sum(1).max())
-        words = run(*(tensor[rows, :length] for tensor in (ids, mask, *others)))
-        groups.append(F.pad(words, (0, 0, 0, ids.shape[1] - length)))
-    return torch.cat(groups)
+
+def _stored_by_library(run: Path) -> tuple[Any, Any]:
+    config = loading.stored_config(run)
+    if is_simplified := migration.is_from_format_1(config):
+        config.is_decoder = False
+    model, tokenizer = loading.load_architecture(run, loading.library().AutoModel, config)
+    if is_simplified:
+        migration.simplify_as_in_format_1(model)
+    return model, tokenizer
 
 
 def _layers_of(model: Any) -> tuple[nn.Module, ...]:

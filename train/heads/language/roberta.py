@@ -1,0 +1,128 @@
+"""RoBERTa (Liu et al. 2019), with transformers' names for its weights. B is the batch, L the tokens, D the width.
+
+Unlike the library's, it takes no seconds to import, never waits for the GPU, and on a CPU computes nothing for padding.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def is_plain_roberta(config: Any) -> bool:
+    is_family = config.model_type in ("roberta", "xlm-roberta")
+    return is_family and getattr(config, "hidden_act", None) == "gelu" and not getattr(config, "is_decoder", False)
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Its weights are always loaded."""
+
+
+class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        """Its weights are always loaded."""
+
+
+class Packing:
+    """Between [B, L, D] and the rows [N, D] that the layers work on. A GPU keeps the padding, so that shapes repeat."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask
+        self._places = None if mask.is_cuda or mask.all() else mask.flatten().nonzero()[:, 0]
+
+    def packed(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        return rows if self._places is None else rows.index_select(0, self._places)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        if self._places is not None:
+            rows = rows.new_zeros(self.mask.numel(), rows.shape[1]).index_copy_(0, self._places, rows)
+        return rows.unflatten(0, self.mask.shape)
+
+
+class Embeddings(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, self.padding = config.hidden_size, config.pad_token_id
+        self.word_embeddings = Embedding(config.vocab_size, width, self.padding)
+        self.position_embeddings = Embedding(config.max_position_embeddings, width, self.padding)
+        self.token_type_embeddings = Embedding(config.type_vocab_size, width)
+        self.LayerNorm = nn.LayerNorm(width, config.layer_norm_eps)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        is_word = ids != self.padding
+        positions = self.padding + is_word.cumsum(1) * is_word
+        words = self.word_embeddings(ids) + self.token_type_embeddings.weight[0]
+        return self.dropout(self.LayerNorm(words + self.position_embeddings(positions)))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.heads, self.dropout = config.num_attention_heads, config.attention_probs_dropout_prob
+        self.query, self.key, self.value = Linear(width, width), Linear(width, width), Linear(width, width)
+
+    def forward(self, rows: Tensor, packing: Packing) -> Tensor:
+        if torch.is_autocast_enabled(device := rows.device.type):
+            rows = rows.to(torch.get_autocast_dtype(device))  # once for all three
+        query, keys, values = (
+            packing.padded(layer(rows)).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(query, keys, values, packing.mask[:, None, None], dropout)
+        return packing.packed(mixed.transpose(1, 2).flatten(2))
+
+
+class Output(nn.Module):
+    def __init__(self, inputs: int, config: Any) -> None:
+        super().__init__()
+        self.dense = Linear(inputs, config.hidden_size)
+        self.dropout = nn.Dropout(config.hidden_dropout_prob)
+        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self.LayerNorm(residual + self.dropout(self.dense(x)))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.attention = nn.ModuleDict({"self": SelfAttention(config), "output": Output(config.hidden_size, config)})
+        self.intermediate = nn.ModuleDict({"dense": Linear(config.hidden_size, config.intermediate_size)})
+        self.output = Output(config.intermediate_size, config)
+
+    def forward(self, rows: Tensor, packing: Packing) -> Tensor:
+        rows = self.attention["output"](self.attention["self"](rows, packing), rows)
+        return self.output(F.gelu(self.intermediate["dense"](rows)), rows)
+
+
+class Roberta(nn.Module):
+    def __init__(self, config: Any) -> None:
+        """Its weights are not yet set."""
+        super().__init__()
+        self.config = config
+        self.embeddings = Embeddings(config)
+        self.encoder = nn.Module()
+        self.encoder.layer = layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+        self._layers = tuple(layers)
+
+    @classmethod
+    def like(cls, library_model: Any) -> "Roberta":
+        """It takes over the weights of transformers' model."""
+        model = cls(library_model.config)
+        weights = library_model.state_dict()
+        model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
+        return model.eval()
+
+    def forward(self, x: Tensor, mask: Tensor, layers: slice = slice(None)) -> Tensor:
+        """[B, L, D], from `embeddings` or a lower layer, through these layers."""
+        packing = Packing(mask)
+        rows = packing.packed(x)
+        for layer in self._layers[layers]:
+            rows = layer(rows, packing)
+        return packing.padded(rows)
