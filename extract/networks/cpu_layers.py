@@ -1,6 +1,7 @@
 """What stands in for `Linear` on an x86 CPU: the same in oneDNN's layout, or in 8-bit integers."""
 
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -8,7 +9,9 @@ from torch import Tensor
 from reelqa.common.onednn import ACTIVATIONS, PackedMatrix
 
 LARGEST = 127
-ZERO = 128  # oneDNN's fast kernels take unsigned inputs
+SIGN = 128  # oneDNN's fast kernels take unsigned inputs
+ROUNDING = 1  # steps that are left free, since a scale is rounded to bf16
+LOWEST_ACTIVATION, STEPS_BELOW_ZERO = -0.28, 16
 NORMAL_RANGE = 4.5  # standard deviations of a normalised row; the rare values beyond are clipped
 WIDEST_MIX = 64  # channels
 
@@ -47,32 +50,30 @@ class Int8Linear:
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         """Of any rows: each gets a scale of its own."""
-        steps_per_unit = LARGEST / _largest_in_rows(x)
-        residual.addcdiv_(self._product(x.mul_(steps_per_unit), 1.0, None), steps_per_unit)
+        steps_per_unit = (LARGEST - ROUNDING) / _largest_in_rows(x)
+        residual.addcdiv_(self._product(x.mul_(steps_per_unit).round_(), 1.0), steps_per_unit)
 
     def _of_normal(self, x: Tensor, activation: str | None) -> Tensor:
         step = NORMAL_RANGE / LARGEST
-        return self._product(x.mul_(1 / step), step, activation)
+        return self._product(x.mul_(1 / step).round_().clamp_(-LARGEST, LARGEST), step, activation)
 
-    def _product(self, steps: Tensor, step: float, activation: str | None) -> Tensor:
-        signed = steps.round_().clamp_(-LARGEST, LARGEST).to(torch.int8)
-        unsigned = signed.view(torch.uint8).bitwise_xor_(ZERO)  # adds it, and is faster than a conversion
+    def _product(self, steps: Tensor, step: float, activation: str | None = None, zero: int = 0) -> Tensor:
+        """`steps` are whole numbers from -128 to 127, among which `zero` stands for 0."""
+        unsigned = steps.to(torch.int8).view(torch.uint8).bitwise_xor_(SIGN)  # adds it, faster than a conversion
         name, variant = ACTIVATIONS[activation]
-        return torch.ops.onednn.qlinear_pointwise(
-            unsigned,
-            step,
-            ZERO,
-            self._weight,
-            self._scales,
-            self._zeros,
-            self._bias,
-            1.0,
-            0,
-            self.dtype,
-            name,
-            [],
-            variant,
-        )
+        inputs, weights = (unsigned, step, zero + SIGN), (self._weight, self._scales, self._zeros, self._bias)
+        return torch.ops.onednn.qlinear_pointwise(*inputs, *weights, 1.0, 0, self.dtype, name, [], variant)
+
+
+class Int8AfterActivation(Int8Linear):
+    """For inputs from SiLU or GELU, which reach only a little below zero, so that nearly all steps can lie above it."""
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        zero = STEPS_BELOW_ZERO - SIGN
+        most = (STEPS_BELOW_ZERO - ROUNDING) / -LOWEST_ACTIVATION
+        steps_per_unit = ((LARGEST - zero - 2 * ROUNDING) / x.amax(1, keepdim=True).clamp_(min=1e-20)).clamp_(max=most)
+        steps = x.mul_(steps_per_unit).round_().add_(zero)
+        residual.addcdiv_(self._product(steps, 1.0, zero=zero), steps_per_unit)
 
 
 def _largest_in_rows(x: Tensor) -> Tensor:
@@ -87,14 +88,15 @@ def _largest_weight() -> int:
     return LARGEST if torch.allclose(total, 64 * ones) else LARGEST // 2
 
 
-def mixed(rows: Tensor) -> Tensor:
-    """[..., channels] turned so that a few large channels are spread over many. Done twice, it changes nothing.
+def mixed(x: Tensor, axis: Literal[0, -1] = -1) -> Tensor:
+    """Turned so that a few large channels are spread over many. Done twice, it changes nothing.
 
-    It keeps each row's mean and length, so LayerNorm gives the same before or after it.
+    It keeps the channels' mean and length, so LayerNorm gives the same before or after it.
     The idea is QuaRot's (arXiv:2404.00456).
     """
-    hadamard = _hadamard(rows.shape[-1])
-    return (rows.unflatten(-1, (-1, len(hadamard))) @ hadamard).flatten(-2)
+    hadamard = _hadamard(x.shape[axis])
+    blocks = x.unflatten(axis, (-1, len(hadamard)))
+    return (hadamard @ blocks if axis == 0 else blocks @ hadamard).view(x.shape)
 
 
 @cache

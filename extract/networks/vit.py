@@ -9,7 +9,7 @@ from torch import Tensor
 
 from reelqa.common.onednn import can_pack
 
-from .cpu_layers import Int8Linear, PackedLinear, mixed
+from .cpu_layers import Int8AfterActivation, Int8Linear, PackedLinear, mixed
 from .fused_layers import NORM_EPS, Linear, attention, norm
 
 PLAIN_VIT = {"image_size", "layers", "width", "head_width", "mlp_ratio", "patch_size"}
@@ -47,7 +47,7 @@ class VisionTransformer:
         width, _, self.patch, _ = w["conv1.weight"].shape
         self.heads = width // config["vision_cfg"].get("head_width", 64)
         self.silu = config.get("quick_gelu", False)
-        self.mix = mixed if precision == "int8" else lambda rows: rows
+        self.mix = mixed if precision == "int8" else lambda x, axis=-1: x
         # bf16 has too few digits to sum 48 updates in.
         self.stream = torch.float32 if dtype == torch.bfloat16 else dtype
         self.embed = _matrix(w["conv1.weight"].permute(0, 2, 3, 1).flatten(1), None, dtype)
@@ -66,8 +66,8 @@ class VisionTransformer:
             at = f"transformer.resblocks.{layer}"
             qkv = after_norm(f"{at}.ln_1", w[f"{at}.attn.in_proj_weight"], w[f"{at}.attn.in_proj_bias"])
             up = after_norm(f"{at}.ln_2", w[f"{at}.mlp.c_fc.weight"], w[f"{at}.mlp.c_fc.bias"], gain)
-            out = self.mix(w[f"{at}.attn.out_proj.weight"].T).T
-            down = self.mix(w[f"{at}.mlp.c_proj.weight"].T / gain).T
+            out = self.mix(w[f"{at}.attn.out_proj.weight"], 0)
+            down = self.mix(w[f"{at}.mlp.c_proj.weight"] / gain, 0)
             mlp_offset = offset + self.mix(w[f"{at}.attn.out_proj.bias"])
             # After the last attention only the class token is left, which costs nothing.
             later = precision if layer < layers - 1 else "standard"
@@ -78,7 +78,7 @@ class VisionTransformer:
                     _matrix(out, None, dtype, "standard" if precision == "fp8" else later),
                     mlp_offset,
                     _matrix(*up, dtype, later),
-                    _matrix(down, None, dtype, later),
+                    Int8AfterActivation(down, None, dtype) if later == "int8" else _matrix(down, None, dtype, later),
                 )
             )
             offset = mlp_offset + self.mix(w[f"{at}.mlp.c_proj.bias"])

@@ -17,6 +17,7 @@ from reelqa.common.onednn import PackedMatrix, can_pack
 
 LEVELS = 2**16  # of dropout's random numbers
 SMALL = 2**14  # elements, below which PyTorch's own way is as fast
+SHORT = 32  # keys, up to which PyTorch's fused attention in bf16 is slower than two products
 FEWEST_ROWS = 32  # that repay packing a matrix
 PACKED_BYTES = 2 * 2**30
 BITS = {torch.float32: torch.int32, torch.bfloat16: torch.int16}
@@ -36,7 +37,8 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = Fa
 def attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0, **options: Any
 ) -> Tensor:
-    if not dropout_p or options.get("is_causal") or options.get("enable_gqa"):
+    is_short = key.shape[-2] <= SHORT and query.dtype == key.dtype == torch.bfloat16 and query.numel() >= SMALL
+    if not (dropout_p or is_short) or options.get("is_causal") or options.get("enable_gqa"):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, **options)
     scores = (query * (options.get("scale") or query.shape[-1] ** -0.5)) @ key.mT
     if attn_mask is not None:
