@@ -1,6 +1,8 @@
 """The command line. Each command is a thin call of a public function, imported late so that --help is instant."""
 
+import atexit
 import csv
+import gc
 import json
 import signal
 import sys
@@ -173,6 +175,7 @@ def show_scores(run: Path, dataset: str | None = None, **given: Any) -> dict[str
 @click.version_option(package_name="reelqa")
 def main() -> None:
     """Open-ended video question answering: extract features once, then train from the cache."""
+    atexit.register(gc.freeze)  # else Python spends a second on PyTorch's objects before it exits
 
 
 @main.command()
@@ -464,10 +467,10 @@ def verify(cache: Path | None) -> None:
     sys.exit(1 if verdict.problems else 0)
 
 
-@cache_group.command()
+@cache_group.command("gc")
 @click.option("--delete", is_flag=True, help="Remove it. Without this, nothing is changed.")
 @cache_option
-def gc(cache: Path | None, delete: bool) -> None:
+def collect(cache: Path | None, delete: bool) -> None:
     """Show what no data set needs."""
     from reelqa.cache import FeatureCache, upkeep
 

@@ -35,7 +35,7 @@ def plain_rates(setup: Setup, head: DiffusionHead, questions, test, videos) -> t
     config, networks = head.config, copy.deepcopy((head.network, head.denoiser))
     plain = PlainDiffAns(config.language_model, *networks, head.device, config.frozen_layers)
     examples = head.examples(questions, videos)
-    steps = examples.steps(np.random.default_rng(0))[: 50 if setup.on_gpu else 7]
+    steps = examples.steps(np.random.default_rng(0))[: 50 if setup.on_gpu else 6]
     batches = [head.upload(examples.batch(items)) for items in steps]
     plain.learn(batches[:2])
     taken = seconds(partial(plain.learn, batches[2:]), setup.device, repeats=1, warm_up=setup.on_gpu)

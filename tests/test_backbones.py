@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from reelqa.extract.networks import fused_layers as ops
 from reelqa.extract.networks.i3d import I3D
 from reelqa.extract.networks.plain_i3d import PlainI3D
 from reelqa.extract.pipeline.model_runner import ModelRunner, can_run, pick_devices
+from reelqa.extract.pipeline.one_video import as_runnable
 
 CPU = torch.device("cpu")
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -104,6 +107,41 @@ def test_fp8_is_cached_apart_and_needs_its_hardware(tmp_path):
     assert clip_spec(folder, "fp8").id != clip_spec(folder).id
     with pytest.raises(ReelError, match="fp8 needs"):
         run(clip_spec(folder, "fp8"), noise(1, 64, 64), precision="fp8")
+
+
+@pytest.mark.skipif(not can_run("int8", CPU), reason="needs an x86 CPU")
+@pytest.mark.parametrize("has_bf16", sorted({False, has_bf16(CPU)}))
+@pytest.mark.parametrize("variant", [{}, {"quick_gelu": False}, {"width": 96, "head_width": 32}], ids=str)
+def test_int8_is_near_open_clip_whatever_else_is_in_the_batch(tmp_path, monkeypatch, variant, has_bf16):
+    monkeypatch.setattr("reelqa.extract.pipeline.model_runner.has_bf16", lambda device: has_bf16)
+    folder, pixels = make_clip(tmp_path, layers=3, **variant), noise(4, 64, 64)
+    pixels[0] = 0
+    ours = run(spec := clip_spec(str(folder), "int8"), pixels, precision="int8")
+    agree(ours, by_open_clip(folder, pixels), 0.995)
+    agree(run(spec, pixels[1:2], precision="int8"), ours[1:2], 0.9999)
+    assert not torch.equal(ours, run(clip_spec(str(folder)), pixels, precision="auto"))
+
+
+@pytest.mark.skipif(not can_run("int8", CPU), reason="needs an x86 CPU")
+def test_int8_does_not_overflow_on_a_cpu_without_vnni():
+    program = """if True:
+        import torch
+        from reelqa.extract.networks.cpu_layers import Int8Linear
+        weight, x, total = torch.rand(96, 256) + 9, torch.rand(70, 256) + 9, torch.zeros(70, 96)
+        Int8Linear(weight, None, torch.float32).add_to(total, x.clone())
+        torch.testing.assert_close(total, x @ weight.T, rtol=0.01, atol=0)
+    """
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}, check=True)
+
+
+def test_int8_is_cached_apart_and_a_gpu_answers_with_standard_features(tmp_path, monkeypatch):
+    folder, device = str(make_clip(tmp_path)), torch.device("cuda", 0)
+    kind = kind_of(clip_spec(folder, "int8"))
+    assert len({kind.spec.id, clip_spec(folder).id, clip_spec(folder, "fp8").id}) == 3
+    with pytest.raises(ReelError, match="int8 needs .*--device cpu"):
+        ModelRunner(kind, kind.weights(), device)
+    monkeypatch.setattr("reelqa.extract.pipeline.model_runner.pick_devices", lambda name: [device])
+    assert as_runnable(kind, "cuda").spec == clip_spec(folder)
 
 
 def test_the_batch_shrinks_until_it_fits(tmp_path):

@@ -307,7 +307,8 @@ def test_a_run_that_was_trained_on_options(browser, folder, roberta, clip_model,
 def test_json_is_what_ask_prints(server, folder, held):
     video, asked = folder / "both.mp4", {"question": [QUESTION, HOSTILE], "option": ["red", "blue"], "end": "0:01"}
     words = [folder / "default", video, *asked["question"], "--candidates", "red,blue", "--end", "1", "--json"]
-    printed = json.loads(CliRunner().invoke(main, ["ask", *map(str, words)]).stdout)
+    text = CliRunner().invoke(main, ["ask", *map(str, words)]).stdout
+    printed = json.loads(text, parse_float=lambda number: pytest.approx(float(number), abs=0.005))  # bf16's rounding
     response = post(server, "ask", {"video": video}, **asked)
     assert (response.status_code, response.json(), held()) == (200, printed, [])
     stored = post(server, "videos", {"video": video})

@@ -27,7 +27,7 @@ from reelqa.common.errors import ReelError
 from reelqa.common.plugins import load_plugin
 from reelqa.common.table import as_markdown
 from reelqa.extract import extract
-from reelqa.train import Run, compare, list_runs, sweep, sweeping, train
+from reelqa.train import Run, compare, evaluate, list_runs, sweep, sweeping, train
 from reelqa.train.engine.step import Stepper
 from reelqa.train.heads.diffusion.clip_text import ClipText
 from reelqa.train.heads.language.masked import MaskedLanguageModel
@@ -169,6 +169,12 @@ def test_what_is_frozen_is_computed_once_and_changes_no_weight(small, clip_model
     done = sweep(grid={"alpha": [1, 0.5]}, seeds=[0, 1], settings=settings)
     assert calls == once + Counter(lower=3)  # each further run probes its model
     assert_same(done.runs[-1], alone)
+    calls.clear()
+    evaluate(alone)
+    once = calls.copy()
+    compare(done.runs)
+    assert calls == once + once and once["lower"]
+    assert len({(run.folder / "test/predictions.jsonl").read_text() for run in (alone, done.runs[-1])}) == 1
     deeper = sweep(grid={"frozen_layers": [2, 1]}, seeds=[1], settings=settings | {"alpha": 0.5})
     assert_same(deeper.runs[-1], alone)
 

@@ -15,6 +15,7 @@ from reelqa.common.progress import note
 from .answer_files import writer_for
 from .answers import run_corpus
 from .evaluation import current_scores
+from .heads.reuse import reusing_frozen_outputs
 from .listing import folders_below
 from .other_systems import require_current
 from .runs.folder import is_run
@@ -52,6 +53,7 @@ class Stored:
         return list(self.lines)
 
 
+@reusing_frozen_outputs()
 def compare(
     runs: Sequence[Run | Path | str] | Path | str,
     split: str | None = None,

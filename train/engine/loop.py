@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from reelqa.train.heads.config import LoopConfig
 from reelqa.train.parallel import gather, process_rank, stop_if_asked
 
 from .checkpoints import Checkpoints, Position
+from .memory import keeping_freed_memory
 from .step import Stepper
 
 CHECK_STEPS = 25  # between looks at the loss and the clock
@@ -46,7 +48,8 @@ def run_epoch(stepper: Stepper, examples: Examples, at: Position, pause: Callabl
     gpu = head.device.type == "cuda"
     generator = torch.cuda.default_generators[head.device.index] if gpu else torch.default_generator
     head.train()
-    with progress(f"epoch {epoch + 1}/{head.config.epochs}", len(steps) - at.step, "steps") as advance:
+    memory = nullcontext() if gpu else keeping_freed_memory()
+    with memory, progress(f"epoch {epoch + 1}/{head.config.epochs}", len(steps) - at.step, "steps") as advance:
         for step in range(at.step, len(steps)):
             generator.manual_seed(seeds[step])
             share = steps[step][rank.number :: rank.world]

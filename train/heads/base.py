@@ -159,6 +159,9 @@ class Head(nn.Module, ABC):
     ) -> list[Prediction]:
         """Answer without looking at `Question.answer`. An answer does not depend on the other questions."""
 
+    def note_frozen(self, digest: str) -> None:
+        """The hash of a stored run's frozen weights. Runs that share it can share what those compute."""
+
     def expect(self, questions: Sequence[Question], candidates: Collection[str]) -> None:
         """These will come to `predict` a few at a time, so what is kept for each text can be made in batches now.
 

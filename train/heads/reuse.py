@@ -1,4 +1,4 @@
-"""What frozen networks give, kept from one run of a sweep to the next.
+"""What frozen networks give, kept from one run of a sweep or a comparison to the next.
 
 A key holds a whole call's texts. Another batch would round otherwise, and a run must not depend on those before it.
 """

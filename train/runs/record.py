@@ -125,6 +125,8 @@ class Run:
         head = self.head_class.restore(config, self.folder, self.specs)
         misfit = f"{self.folder} does not fit the head {self.head} as it is now"
         set_weights(head, weights, misfit)
+        if self.frozen:
+            head.note_frozen(self.frozen)
         if self.witness and not changes and not agrees(witness(head.eval(), self.features), self.witness):
             raise ReelError(
                 f"{misfit}: with the same weights, it answers otherwise than when it was trained. "

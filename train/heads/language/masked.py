@@ -46,7 +46,7 @@ class MaskedLanguageModel(nn.Module):
         self.width: int = model.config.hidden_size
         self.layers = _layers_of(model)
         self.frozen = 0  # layers, from the bottom
-        self.name: str | None = None  # of the pretrained model, unless its weights are a run's
+        self.name: str | None = None  # of the pretrained model, or the hash of a run's frozen weights
         self.is_roberta = isinstance(model, Roberta)
         self._stored: dict[tuple[int, ...], Tensor] = {}
         self._stored_positions = 0

@@ -131,6 +131,9 @@ class VocabularyHead(Head):
         self.backbone.save(folder)
         write_json(folder / ANSWERS, self.counts)
 
+    def note_frozen(self, digest: str) -> None:
+        self.backbone.name = digest
+
     def _tokens(self, questions: Sequence[Question]) -> tuple[list[tuple[int, ...]], list[bool]]:
         """Each question's ids, and whether it was cut to fit."""
         tokenizer, texts = self.backbone.tokenizer, [question.text for question in questions]
