@@ -45,7 +45,7 @@ def plain_rates(setup: Setup, head: DiffusionHead, questions, test, videos) -> t
     frames = torch.tensor(np.stack([videos.values("clip", q.clip_ids) for q in test]), device=head.device)
     answering = {}
     for size in (2048, 128) if setup.on_gpu else (128,):
-        texts = [question.text for question in test[: 8 * size]]
+        texts = [question.text + "?<mask>" * config.cloze for question in test[: 8 * size]]
         work = partial(plain.answer, texts, frames, size)
         answering[f"{name} {size}"] = len(texts) / seconds(work, setup.device, repeats=1, warm_up=setup.on_gpu)
     return training, answering

@@ -139,7 +139,7 @@ def test_int8_is_cached_apart_and_a_gpu_answers_with_standard_features(tmp_path,
     kind = kind_of(clip_spec(folder, "int8"))
     assert len({kind.spec.id, clip_spec(folder).id, clip_spec(folder, "fp8").id}) == 3
     with pytest.raises(ReelError, match="int8 needs .*--device cpu"):
-        ModelRunner(kind, kind.weights(), device)
+        ModelRunner(kind, kind.weights(), device, "fp16")
     monkeypatch.setattr("reelqa.extract.pipeline.model_runner.pick_devices", lambda name: [device])
     assert as_runnable(kind, "cuda").spec == clip_spec(folder)
 
