@@ -50,6 +50,7 @@ def peers_of(setup: Setup, library: str, model: torch.nn.Module, images: torch.T
     fast, inputs = channels_last(copy.deepcopy(model), images, dtype)
     peers = {name: (fast, inputs)}
     if setup.on_gpu:
+        torch.backends.cudnn.benchmark = True
         peers[f"{name}, compiled"] = torch.compile(fast), inputs
     elif has_openvino() and images.ndim == 4:
         peers["OpenVINO"] = by_openvino(lambda: model, setup.work / f"openvino-{kept}"), images
@@ -94,10 +95,11 @@ def clip_tower(setup: Setup) -> Iterator[Row]:
     exact = model(images[: 32 if setup.on_gpu else 4])
     for precision, figures in zip(precisions, compared(setup, specs, pixels, exact, peers), strict=True):
         is_standard = precision == "auto"
+        target = "1.2x" if setup.on_gpu else "1x"
         yield Row(
             name="CLIP ViT-L/14 tower" + ("" if is_standard else f", {precision}"),
             unit="frames/s",
-            target=("1.2x" if setup.on_gpu else "1x") * is_standard,
+            target=target if is_standard else "",
             limit=limit and limit * (1 if is_standard else 2),
             **figures | {"note": notes(setup, figures["note"])},
         )
@@ -114,7 +116,7 @@ def i3d(setup: Setup) -> Iterator[Row]:
     windows = scaled(pixels, (0.5,) * 3, (0.5,) * 3)
     exact, peers = model.to(setup.device)(windows), peers_of(setup, "plain modules", model, windows, "i3d")
     [figures] = compared(setup, [make_spec("i3d", {"model": file})], pixels, exact, peers)
-    yield Row(name="I3D, random weights", unit="windows/s", target="2x" * setup.on_gpu, **figures)
+    yield Row(name="I3D, random weights", unit="windows/s", target="2x" if setup.on_gpu else "", **figures)
 
 
 @torch.no_grad()
@@ -133,7 +135,7 @@ def resnet(setup: Setup) -> Iterator[Row]:
     crops = scaled(pixels, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
     exact, peers = model.to(setup.device).eval()(crops), peers_of(setup, "timm", model, crops, "resnet")
     [figures] = compared(setup, [make_spec("boxes", {"model": folder})], pixels, exact, peers)
-    yield Row(name="ResNet-152, random weights", unit="crops/s", target="1.3x" * setup.on_gpu, **figures)
+    yield Row(name="ResNet-152, random weights", unit="crops/s", target="1.3x" if setup.on_gpu else "", **figures)
 
 
 BENCHMARKS = {"clip-tower": clip_tower, "i3d": i3d, "resnet": resnet}

@@ -45,9 +45,8 @@ def end_to_end(kind: str, setup: Setup) -> Iterator[Row]:
     count, (name, open_clip_name) = setup.count or (3000 if setup.on_gpu else 16), vit_l_14(setup)
     (sources, origin), device = samples(setup, kind), torch.device(setup.device)
     dtype = str(pick_dtype("auto", device)).removeprefix("torch.")
-    ways = {f"open_clip, {dtype}, a worker for each core": dtype}
-    if has_openvino() and not setup.on_gpu:
-        ways["OpenVINO"] = str(setup.work / "openvino-clip")
+    ways = {"OpenVINO": str(setup.work / "openvino-clip")} if has_openvino() and not setup.on_gpu else {}
+    ways[f"open_clip, {dtype}, a worker for each core"] = dtype  # last, so that its features stay for `agreement`
     variants = {"": ([], {})}
     if can_run("int8", device):
         variants[", int8"] = ["--precision", "int8"], {}
@@ -60,7 +59,7 @@ def end_to_end(kind: str, setup: Setup) -> Iterator[Row]:
         run_extract(one, scratch / "warm", name, setup.device)
         if "OpenVINO" in ways:
             plain(one, ways["OpenVINO"])
-        baselines = {label: count / plain(videos, way) for label, way in reversed(ways.items())}
+        baselines = {label: count / plain(videos, way) for label, way in ways.items()}
         for variant, (options, environment) in variants.items():
             cache = scratch / f"cache{variant}"
             elapsed, peak_mb = run_extract(videos, cache, name, setup.device, *options, **environment)
@@ -76,9 +75,9 @@ def end_to_end(kind: str, setup: Setup) -> Iterator[Row]:
 
 
 def run_plain(model: str, device: str, out: Path, videos: Path, way: str) -> float:
-    return run_command([sys.executable, Path(__file__).with_name("plain_extract.py"), videos, model, device, way, out])[
-        0
-    ]
+    script = Path(__file__).with_name("plain_extract.py")
+    elapsed, _ = run_command([sys.executable, script, videos, model, device, way, out])
+    return elapsed
 
 
 def agreement(cache: Path, plain: Path) -> str:
@@ -94,7 +93,7 @@ def start_up(setup: Setup) -> Iterator[Row]:
         times = [run_extract(one, Path(scratch, f"cache-{turn}"), model, setup.device)[0] for turn in range(3)]
     bare = f"import torch; torch.zeros(1, device={setup.device!r})"
     note = notes(setup, f"`python -c {bare!r}` takes {run_command([sys.executable, '-c', bare])[0]:.1f} s")
-    yield Row(name="extract, one GIF", unit="s", ours=sorted(times)[1], target="4 s" * setup.on_gpu, note=note)
+    yield Row(name="extract, one GIF", unit="s", ours=sorted(times)[1], target="4 s" if setup.on_gpu else "", note=note)
 
 
 def decoding(setup: Setup) -> Iterator[Row]:

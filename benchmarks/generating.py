@@ -19,6 +19,8 @@ from reelqa.train.heads.generator.head import GeneratorHead
 LINES = 30  # of the median story
 ANSWER = 9  # tokens
 WRITTEN = 12
+FUSED_GELU = "gelu_pytorch_tanh"  # the same function as GPT-2's own, in one operator
+BEAM_BATCHES = {"cpu": (2, 8), "cuda": (64, 160)}
 
 
 def plain_training(setup: Setup, model: GPT2LMHeadModel, lengths: list[int]) -> float:
@@ -46,9 +48,9 @@ def plain_training(setup: Setup, model: GPT2LMHeadModel, lengths: list[int]) -> 
     return len(lengths) / seconds(partial(learn, batches), setup.device, repeats=1, warm_up=0)
 
 
-def plain_beam_search(setup: Setup, model: GPT2LMHeadModel, lengths: list[int]) -> float:
+def plain_beam_search(setup: Setup, model: GPT2LMHeadModel, lengths: list[int], size: int) -> float:
     model.eval().to(torch.bfloat16 if has_bf16(model.device) else torch.float32)
-    batches = cut(range(len(lengths)), lengths, lambda count, _: count <= (64 if setup.on_gpu else 4))
+    batches = cut(range(len(lengths)), lengths, lambda count, _: count <= size)
 
     def answer(batches: list) -> None:
         for items in batches:
@@ -57,8 +59,7 @@ def plain_beam_search(setup: Setup, model: GPT2LMHeadModel, lengths: list[int]) 
             ids = torch.randint(1, 50_000, mask.shape, device=model.device)
             model.generate(ids, attention_mask=mask, num_beams=5, max_new_tokens=WRITTEN, pad_token_id=0).tolist()
 
-    answer(batches[:1])
-    return len(lengths) / seconds(partial(answer, batches), setup.device, repeats=1, warm_up=0)
+    return len(lengths) / seconds(partial(answer, batches), setup.device, repeats=1)
 
 
 def prepared(setup: Setup, per_video: int):
@@ -79,19 +80,21 @@ def generator(setup: Setup):
         lengths = [row_length([prompt]) for prompt in head.examples(questions, videos).prompts]
         asked = questions[: 640 if setup.on_gpu else 8]
         name = f"transformers, {str(head.compute_dtype).removeprefix('torch.')}, batched by length"
-        model = GPT2LMHeadModel.from_pretrained(head.config.language_model).to(head.device)
-        training = plain_training(setup, model, lengths)
-        beam_search = per_video == 1 and plain_beam_search(setup, model, [n - ANSWER for n in lengths[: len(asked)]])
+        model = GPT2LMHeadModel.from_pretrained(head.config.language_model, activation_function=FUSED_GELU)
+        training = plain_training(setup, model.to(head.device), lengths)
+        prompts = [length - ANSWER for length in lengths[: len(asked)]]
+        sizes = BEAM_BATCHES[setup.device] if per_video == 1 else ()
+        beam_search = {f"{name}, {size} at once": plain_beam_search(setup, model, prompts, size) for size in sizes}
         del model
         note = f"random weights; {min(lengths)} to {max(lengths)} positions, {np.mean(lengths):.0f} on average"
         if beam_search:  # before training, which would teach it to end early
             start_memory_count(setup)
-            taken = seconds(partial(head.predict, asked, videos, "beam"), setup.device, 1, warm_up=setup.on_gpu)
+            taken = seconds(partial(head.predict, asked, videos, "beam"), setup.device, repeats=1)
             yield Row(
                 name=f"GPT-2 beam search, 5 beams, {WRITTEN} tokens",
                 unit="questions/s",
                 ours=len(asked) / taken,
-                baselines={name: beam_search},
+                baselines=beam_search,
                 target="3x" if setup.on_gpu else "2x",
                 peak_mb=reserved_mb(setup),
                 note=f"{note}; {len(asked):,} questions",

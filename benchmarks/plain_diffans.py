@@ -23,11 +23,12 @@ class PlainDiffAns(torch.nn.Module):
         self.tokenizer, self.device = AutoTokenizer.from_pretrained(language_model), device
         self.language = AutoModel.from_pretrained(language_model, add_pooling_layer=False)
         self.network, self.denoiser = network, denoiser
-        self.frozen = [self.language.embeddings, *self.language.encoder.layer[:frozen_layers]] * bool(frozen_layers)
+        self.frozen = [self.language.embeddings, *self.language.encoder.layer[:frozen_layers]] if frozen_layers else []
         for part in self.frozen:
             part.requires_grad_(False)
         trained = [weight for weight in self.to(device).parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would slow the baseline
 
     def autocast(self):
         return torch.autocast(self.device.type, torch.bfloat16, has_bf16(self.device))

@@ -11,10 +11,19 @@ from pathlib import Path
 
 import av
 import numpy as np
-import open_clip
 import torch
 from peers import by_openvino
 from PIL import Image
+from torchvision import transforms
+
+CLIP_TRANSFORM = transforms.Compose(  # open_clip's, which takes seconds to import where only OpenVINO is needed
+    [
+        transforms.Resize(224, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(224),
+        transforms.ToTensor(),
+        transforms.Normalize((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    ]
+)
 
 
 def sixteen_frames(path: Path) -> list[Image.Image]:
@@ -40,6 +49,8 @@ class Videos(torch.utils.data.Dataset):
 
 def load(name: str, device: str, way: str) -> tuple[Callable, torch.dtype]:
     def tower() -> torch.nn.Module:
+        import open_clip
+
         with torch.device(device):  # its random weights are then drawn there, which is faster
             return open_clip.create_model(name, device=device).visual.eval()
 
@@ -53,7 +64,7 @@ def extract(folder: str, name: str, device: str, way: str) -> torch.Tensor:
     """[videos, 16, dim], in the order of the files' names."""
     on_gpu = device.startswith("cuda")
     model, dtype = load(name, device, way)
-    videos = Videos(folder, open_clip.image_transform(224, is_train=False), dtype)
+    videos = Videos(folder, CLIP_TRANSFORM, dtype)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     loader = torch.utils.data.DataLoader(videos, None, num_workers=cores, pin_memory=on_gpu, prefetch_factor=4)
     batch, features = [], []

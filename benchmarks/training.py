@@ -19,6 +19,13 @@ from reelqa.train.engine.step import Stepper
 from reelqa.train.heads import TrainingStart
 from reelqa.train.heads.diffusion.head import DiffusionHead
 
+TARGETS = {
+    ("cpu", "paper", "training"): "1.5x",
+    ("cuda", "paper", "training"): "3x",
+    ("cuda", "default", "training"): "3x",
+    ("cuda", "paper", "evaluation"): "5x",
+}
+
 
 def epochs_rate(head, questions, videos, epochs: int) -> float:
     """Questions a second in the product's loop, with tokenising, frozen layers and graph capture counted in."""
@@ -43,11 +50,11 @@ def plain_rates(setup: Setup, head: DiffusionHead, questions, test, videos) -> t
     training = {f"{name} {config.batch_size}": sum(map(len, steps[2:])) / taken}
 
     frames = torch.tensor(np.stack([videos.values("clip", q.clip_ids) for q in test]), device=head.device)
-    answering = {}
+    answering, ending = {}, "?<mask>" if config.cloze else ""
     for size in (2048, 128) if setup.on_gpu else (128,):
-        texts = [question.text + "?<mask>" * config.cloze for question in test[: 8 * size]]
+        texts = [question.text + ending for question in test[: 8 * size]]
         work = partial(plain.answer, texts, frames, size)
-        answering[f"{name} {size}"] = len(texts) / seconds(work, setup.device, repeats=1, warm_up=setup.on_gpu)
+        answering[f"{name} {size}"] = len(texts) / seconds(work, setup.device, repeats=1)
     return training, answering
 
 
@@ -73,13 +80,13 @@ def diffusion(setup: Setup):
         head = make_head(setup, recipe, questions, videos)
         steps = head.config.sampling_steps or head.config.steps
         start_memory_count(setup)
-        taken = seconds(partial(head.predict, test, videos), setup.device, repeats=1, warm_up=setup.on_gpu)
+        taken = seconds(partial(head.predict, test, videos), setup.device, repeats=1)
         yield Row(
             name=f"diffusion evaluation, {recipe} recipe, {steps} steps",
             unit="questions/s",
             ours=len(test) / taken,
             baselines=answering,
-            target="5x" * (setup.on_gpu and recipe == "paper"),
+            target=TARGETS.get((setup.device, recipe, "evaluation"), ""),
             peak_mb=reserved_mb(setup),
             note=f"random weights; {len(test):,} questions",
         )
@@ -89,7 +96,7 @@ def diffusion(setup: Setup):
             unit="questions/s",
             ours=epochs_rate(head, questions, videos, epochs),
             baselines=training,
-            target="3x" if setup.on_gpu else "1.5x" * (recipe == "paper"),
+            target=TARGETS.get((setup.device, recipe, "training"), ""),
             peak_mb=reserved_mb(setup),
             note=f"random weights; {len(questions):,} questions, mean over {epochs} epochs from the start",
         )
