@@ -14,7 +14,7 @@ import click
 
 try:
     from reelqa.common.errors import ReelError
-    from reelqa.common.plugins import load_plugin
+    from reelqa.common.plugins import has_plugins, load_plugin
     from reelqa.common.progress import note
     from reelqa.common.signals import Stopped, stopping_like_ctrl_c
 except ModuleNotFoundError:
@@ -171,11 +171,17 @@ def show_scores(run: Path, dataset: str | None = None, **given: Any) -> dict[str
     return metrics
 
 
+def skip_last_collection() -> None:
+    """Python would spend a second on PyTorch's objects. A plug-in may count on it to close its files."""
+    if not has_plugins():
+        gc.freeze()
+
+
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="reelqa")
 def main() -> None:
     """Open-ended video question answering: extract features once, then train from the cache."""
-    atexit.register(gc.freeze)  # else Python spends a second on PyTorch's objects before it exits
+    atexit.register(skip_last_collection)
 
 
 @main.command()

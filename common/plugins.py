@@ -123,6 +123,10 @@ def load_plugin(file: Path | str) -> None:
     _files[path] = module
 
 
+def has_plugins() -> bool:
+    return bool(_registrations)
+
+
 def plugin_options() -> list[str]:
     """What gives another command the files that this one has."""
     return [word for path in _files for word in ("--plugin", str(path))]

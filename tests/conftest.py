@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import sys
@@ -13,6 +14,30 @@ SIGNALS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG
 def private_cache(tmp_path, monkeypatch):
     """No test touches the user's own cache."""
     monkeypatch.setenv("REELQA_CACHE", str(tmp_path / "default-cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_forker():
+    """Starting one means importing torch, which would be most of what a small extraction takes."""
+    from reelqa.extract.pipeline import decoder_pool
+
+    own = decoder_pool.Forker
+    started = functools.cache(own)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            decoder_pool,
+            "Forker",
+            lambda: SimpleNamespace(fork=started().fork, kill=started().kill, close=lambda: None),
+        )
+        yield own
+    if started.cache_info().currsize:
+        started().close()
+
+
+@pytest.fixture
+def own_forkers(shared_forker, monkeypatch):
+    """For tests of the processes themselves."""
+    monkeypatch.setattr("reelqa.extract.pipeline.decoder_pool.Forker", shared_forker)
 
 
 def forget_plugins():

@@ -13,6 +13,8 @@ from reelqa.common.errors import ReelError
 from reelqa.extract.pipeline import decoder_pool as decoders
 from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Signal
 
+pytestmark = pytest.mark.usefixtures("own_forkers")
+
 # Jobs that ask for no features need no torch, which is slow to import.
 NO_TORCH = "import sys, types; sys.modules['torch'] = types.SimpleNamespace(set_num_threads=int)"
 

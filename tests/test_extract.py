@@ -36,6 +36,8 @@ from reelqa.extract.pipeline.decoder_pool import DecoderPool, Job, Order, Signal
 from reelqa.extract.pipeline.model_runner import ModelRunner
 from reelqa.extract.pipeline.ranks import this_machine
 
+pytestmark = pytest.mark.usefixtures("own_forkers")
+
 CLIPS = 12
 EARLIER = []
 # No `__main__` guard, as in a user's first script.

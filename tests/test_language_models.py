@@ -136,6 +136,15 @@ def test_a_format_1_run_keeps_the_network_that_it_was_trained_with(tmp_path):
     assert not torch.allclose(words, by_transformers(folder), atol=0.1)
 
 
+def test_a_stored_tokenizer_does_what_it_did_in_training(tmp_path):
+    """A plug-in may use any of it."""
+    trained = MaskedLanguageModel.from_pretrained(str(make_roberta(tmp_path / "model")))
+    trained.save(tmp_path / "run")
+    before, after = trained.tokenizer, MaskedLanguageModel.from_run(tmp_path / "run", 1).tokenizer
+    assert after("what is the dog").input_ids == (ids := before("what is the dog").input_ids)
+    assert after.decode(ids) == before.decode(ids) and after.mask_token == before.mask_token
+
+
 def generator_on(folder, videos, **changes):
     torch.manual_seed(0)
     config = GeneratorConfig(language_model=str(folder), inputs="S,M,V,B", answer_tokens=6, precision="fp32")

@@ -246,6 +246,13 @@ train("broken")
     assert "cannot load the head 'broken' from absent:Head: ModuleNotFoundError" in done.stderr
 
 
+def test_a_file_that_a_plugin_leaves_open_is_written_at_exit(tmp_path):
+    Path("logging_head.py").write_text(HEAD.read_text() + '\nlog = open("log.txt", "w")\nlog.write("kept")\n')
+    command = [sys.executable, HEAD.parents[1] / "cli.py", "cache", "ls", "--plugin", "logging_head.py"]
+    subprocess.run(command, capture_output=True)
+    assert Path("log.txt").read_text() == "kept"
+
+
 def test_two_packages_may_not_share_a_name(tmp_path, monkeypatch):
     for name in "one", "two":
         install(tmp_path / "site", name, f"[reelqa.kinds]\nflow = {name}:Flow\n")

@@ -61,8 +61,21 @@ class Int8Linear:
         """`steps` are whole numbers from -128 to 127, among which `zero` stands for 0."""
         unsigned = steps.to(torch.int8).view(torch.uint8).bitwise_xor_(SIGN)  # adds it, faster than a conversion
         name, variant = ACTIVATIONS[activation]
-        inputs, weights = (unsigned, step, zero + SIGN), (self._weight, self._scales, self._zeros, self._bias)
-        return torch.ops.onednn.qlinear_pointwise(*inputs, *weights, 1.0, 0, self.dtype, name, [], variant)
+        return torch.ops.onednn.qlinear_pointwise(
+            qx=unsigned,
+            x_scale=step,
+            x_zero_point=zero + SIGN,
+            qw=self._weight,
+            w_scale=self._scales,
+            w_zero_point=self._zeros,
+            bias=self._bias,
+            output_scale=1.0,
+            output_zero_point=0,
+            output_dtype=self.dtype,
+            post_op_name=name,
+            post_op_args=[],
+            post_op_algorithm=variant,
+        )
 
 
 class Int8AfterActivation(Int8Linear):

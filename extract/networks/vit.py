@@ -1,7 +1,7 @@
 """CLIP's image tower: normalised pixels [images, size, size, 3] -> the projected embeddings [images, dim]."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +47,7 @@ class VisionTransformer:
         width, _, self.patch, _ = w["conv1.weight"].shape
         self.heads = width // config["vision_cfg"].get("head_width", 64)
         self.silu = config.get("quick_gelu", False)
-        self.mix = mixed if precision == "int8" else lambda x, axis=-1: x
+        self.is_mixed = precision == "int8"
         # bf16 has too few digits to sum 48 updates in.
         self.stream = torch.float32 if dtype == torch.bfloat16 else dtype
         self.embed = _matrix(w["conv1.weight"].permute(0, 2, 3, 1).flatten(1), None, dtype)
@@ -71,19 +71,23 @@ class VisionTransformer:
             mlp_offset = offset + self.mix(w[f"{at}.attn.out_proj.bias"])
             # After the last attention only the class token is left, which costs nothing.
             later = precision if layer < layers - 1 else "standard"
+            out_precision = "standard" if precision == "fp8" else later
             self.blocks.append(
                 Block(
                     offset,
                     _matrix(*qkv, dtype, precision),
-                    _matrix(out, None, dtype, "standard" if precision == "fp8" else later),
+                    _matrix(out, None, dtype, out_precision),
                     mlp_offset,
                     _matrix(*up, dtype, later),
-                    Int8AfterActivation(down, None, dtype) if later == "int8" else _matrix(down, None, dtype, later),
+                    _matrix(down, None, dtype, later, after_activation=True),
                 )
             )
             offset = mlp_offset + self.mix(w[f"{at}.mlp.c_proj.bias"])
         self.last_offset = offset
         self.project = Linear(*after_norm("ln_post", w["proj"].T, 0), torch.float32)
+
+    def mix(self, x: Tensor, axis: Literal[0, -1] = -1) -> Tensor:
+        return mixed(x, axis) if self.is_mixed else x
 
     def __call__(self, images: Tensor) -> Tensor:
         if images.is_cuda:
@@ -110,9 +114,11 @@ class VisionTransformer:
         return self.project(norm(x.float(), self.last_offset, torch.float32))
 
 
-def _matrix(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str = "standard") -> Matrix:
+def _matrix(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str = "standard", after_activation: bool = False
+) -> Matrix:
     if precision == "int8":
-        return Int8Linear(weight, bias, dtype)
+        return Int8AfterActivation(weight, bias, dtype) if after_activation else Int8Linear(weight, bias, dtype)
     if can_pack(weight.device, dtype):
         return PackedLinear(weight, bias, dtype)
     return Linear(weight, bias, dtype, precision == "fp8")

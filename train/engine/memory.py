@@ -1,14 +1,18 @@
 """Keeping a step's memory for the next one. Asking the system for it anew takes up to a third of a step on a CPU."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# glibc's options for `mallopt`: the free bytes that it keeps, and from what size and how often it maps a block apart.
-KEPT_BYTES, MAPPED_FROM, MAPPED_BLOCKS = -1, -3, -4
-KEEPING = {KEPT_BYTES: 2**31 - 1, MAPPED_BLOCKS: 0}
-USUAL = {KEPT_BYTES: 2**26, MAPPED_FROM: 2**25, MAPPED_BLOCKS: 2**16}  # where glibc ends up once it has seen tensors
+# glibc's options for `mallopt`
+M_TRIM_THRESHOLD = -1  # the free bytes that it keeps
+M_MMAP_THRESHOLD = -3  # the size from which it maps a block apart
+M_MMAP_MAX = -4  # the most such blocks
+KEEPING = {M_TRIM_THRESHOLD: 2**31 - 1, M_MMAP_MAX: 0}
+USUAL = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}  # its own, once it has seen tensors
+USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_", "GLIBC_TUNABLES")
 
 
 @contextmanager
@@ -21,6 +25,6 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def _set_options(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in USERS_SETTINGS):
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)

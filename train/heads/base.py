@@ -20,7 +20,7 @@ from reelqa.common.records import Dataset, Question, is_correct
 from reelqa.train.data.videos import Videos
 
 from .config import LoopConfig
-from .cpu_kernels import CpuKernels
+from .cpu_kernels import cpu_kernels
 
 Batch = dict[str, Tensor]
 FEATURES = "features/"  # in a batch, before a kind's name
@@ -211,7 +211,7 @@ class Head(nn.Module, ABC):
         # cuDNN's attention is left out: it plans anew for every shape, and is slow at a question's length.
         kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
         autocast = torch.autocast(self.device.type, dtype, dtype != torch.float32, keep_casts)
-        with autocast, sdpa_kernel(kernels), CpuKernels() if self.device.type == "cpu" else nullcontext():
+        with autocast, sdpa_kernel(kernels), cpu_kernels() if self.device.type == "cpu" else nullcontext():
             yield
 
     @contextmanager

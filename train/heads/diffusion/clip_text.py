@@ -10,7 +10,7 @@ from torch import Tensor
 from reelqa.cache import FeatureSpec
 from reelqa.common.progress import progress
 from reelqa.train.data.batching import cut
-from reelqa.train.heads.cpu_kernels import CpuKernels
+from reelqa.train.heads.cpu_kernels import cpu_kernels
 from reelqa.train.heads.reuse import reused
 
 BATCH_TOKENS = 4096
@@ -46,7 +46,7 @@ class ClipText:
         lengths, encoded = self._encoder.lengths(tokens), dict[int, Tensor]()
         with (
             torch.autocast(device.type, enabled=False),
-            CpuKernels(),
+            cpu_kernels(),
             progress("CLIP text", len(texts), "texts") as advance,
         ):
             for items in cut(range(len(texts)), lengths, lambda count, longest: count * longest <= BATCH_TOKENS):

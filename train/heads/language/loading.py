@@ -134,8 +134,13 @@ def load_architecture(run: Path, auto_class: Any, config: Any) -> tuple[Any, Any
     with reading(folder, "config.json"), no_init_weights():
         model = auto_class.from_config(config, trust_remote_code=False)
     model.tie_weights()  # which is left out along with the initialisation
+    return model, stored_tokenizer(run)
+
+
+def stored_tokenizer(run: Path) -> Any:
+    folder = str((run / FOLDER).absolute())
     with reading(folder, "tokenizer"):
-        return model, library().AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
+        return library().AutoTokenizer.from_pretrained(tokenizer_folder(folder), trust_remote_code=False)
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:

@@ -1,20 +1,22 @@
 """A run's RoBERTa and its tokenizer, read without transformers."""
 
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from reelqa.common.files import read_json, write_bytes
 
-from .loading import FOLDER, reading
+from .loading import FOLDER, reading, stored_tokenizer
 from .roberta import Roberta, is_plain_roberta
 
 ROLES = ("cls", "sep", "mask", "pad")
 
 
 class StoredTokenizer:
-    """It has what the heads need of transformers' tokenizer, by the same names."""
+    """It has what the heads need of transformers' tokenizer, by the same names. For more, it loads that one."""
 
     def __init__(self, folder: Path, special: list[str]) -> None:
         self.folder = folder
@@ -24,6 +26,18 @@ class StoredTokenizer:
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._whole(*arguments, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    @cached_property
+    def _whole(self) -> Any:
+        return stored_tokenizer(self.folder.parent)
 
     def copy_to(self, run: Path) -> None:
         """With the model's configuration."""
