@@ -115,9 +115,10 @@ class FeatureCache:
         """The one set that a kind, id or model's name means for a data set."""
         fitting = self.fitting(manifest, name, clips)
         if len(fitting) > 1:
+            by_model = ", or by the model's name" if len({found.spec.origin for found in fitting}) > 1 else ""
             raise ReelError(
                 f"several {name} feature sets fit {manifest.name}. "
-                f"Choose with --features ID, or by the model's name:{_listed(fitting)}"
+                f"Choose with --features ID{by_model}:{_listed(fitting)}"
             )
         if not fitting:
             lack = f"the cache {self.path} has no {name} features for {manifest.name}"

@@ -217,7 +217,7 @@ class Answerer:
         try:
             corpus = self._current_corpus(name, span)
         except ReelError as error:
-            raise ReelError(f"{unknown} ({error})") from error
+            raise ReelError(f"{name}: no such file or folder, and it cannot be read from the cache: {error}") from error
         clips = corpus.dataset.clips
         video = corpus.find_video(name, corpus.dataset.name) or name
         blank = corpus.with_shots(Question("", "", video, "", span=span))

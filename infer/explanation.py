@@ -8,6 +8,8 @@ from reelqa.train.scoring.calibration import Calibration
 
 SHORTEST_SCALE = 0.5  # log-odds to a whole bar, so that frames which hardly matter look so
 
+EMPTY = "(empty)"  # the answer of a generator that has had too few steps
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -19,8 +21,9 @@ class Answer:
     shortened: bool = False  # whether the question, or what the model read of the video, was cut to fit
 
     def __str__(self) -> str:
-        others = ", ".join(f"{text} {confidence:.0%}" for text, confidence in self.candidates[1:])
-        return f"{self.question}\n  {self.answer}  ({self.confidence:.0%}){f'   next: {others}' if others else ''}"
+        others = ", ".join(f"{text or EMPTY} {confidence:.0%}" for text, confidence in self.candidates[1:])
+        runners_up = f"   next: {others}" if others else ""
+        return f"{self.question}\n  {self.answer or EMPTY}  ({self.confidence:.0%}){runners_up}"
 
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {"candidates": [{"answer": text, "confidence": p} for text, p in self.candidates]}

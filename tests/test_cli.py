@@ -128,6 +128,7 @@ def test_tables_train_a_shared_row_once_and_resume(toy, roberta, tmp_path):
         (["train", "--inputs", "S"], "unknown setting 'inputs'"),
         (["train", "--device", "cuda:99"], "not available"),
         (["train", "--resume"], "no unfinished run"),
+        (["train", "--resume", "--out", "mistyped"], "mistyped holds no run to resume"),
         (["train", "--config", "absent.toml"], "absent.toml"),
         (["evaluate", "data"], "is not a run"),
         (["evaluate", "RUN", "--decoding", "beam"], "for runs that write their answers"),

@@ -72,7 +72,8 @@ def test_a_run_learns_new_answers_and_keeps_the_old_ones_without_its_language_mo
     head, recipe = HEADS[name]
     language = shutil.copytree(gpt2 if head == "gpt2" else roberta, "language")
     own = {"gpt2": {"answer_tokens": 3}, "paper": {"steps": 5}}.get(name, {"width": 32})
-    longer = FAST | {"epochs": 25} | ({"learning_rate": 0.01, "backbone_rate": 1} if name in ("gpt2", "gated") else {})
+    rate = {"gpt2": 0.005, "gated": 0.01}.get(name)
+    longer = FAST | {"epochs": 25} | ({"learning_rate": rate, "backbone_rate": 1} if rate else {})
     first = train(head, "toy", recipe=recipe, settings=longer | own | {"language_model": language})
     shutil.rmtree(language)
     second = train(dataset="moods", from_run=first, settings=longer | {"epochs": 50})

@@ -91,7 +91,8 @@ def test_killed_it_resumes_to_the_same_weights(small, tmp_path):
     with pytest.raises(ReelError, match="has not finished"):
         Run.open(tmp_path / "killed")
     resumed = train(out=tmp_path / "killed", cache=small["cache"], device="cpu", resume=True)
-    assert_same(resumed, train(out=tmp_path / "unbroken", **small))
+    assert_same(resumed, unbroken := train(out=tmp_path / "unbroken", **small))
+    assert len({(run.folder / "model.safetensors").read_bytes() for run in (resumed, unbroken)}) == 1
     assert sorted(path.name for path in resumed.folder.iterdir()) == [
         "answers.json",
         "frozen.safetensors",

@@ -76,7 +76,8 @@ def train(
         folds=folds,
     )
     with stopping_like_ctrl_c(), joined(device) as where, ExitStack() as held:
-        earlier = on_first(lambda: _earlier_run(folder, head, resume))
+        is_described = any((head, dataset, features, recipe, request.given, from_run, folds))
+        earlier = on_first(lambda: _earlier_run(folder, head, resume, is_described))
         if earlier:
             require_same_task(earlier, request, store)
             config = resumed_config(earlier, request.given, store)
@@ -161,9 +162,13 @@ def _head_source(head: str, earlier: Run | None) -> str | None:
     return source
 
 
-def _earlier_run(folder: Path | None, head: str | None, resume: bool) -> Run | None:
-    """The run to go on with, if any."""
+def _earlier_run(folder: Path | None, head: str | None, resume: bool, is_described: bool) -> Run | None:
+    """The run to go on with, if any. A command that describes its run can also begin it, as a requeued job must."""
     if folder and is_vacant(folder):
+        if resume and not is_described:
+            raise ReelError(
+                f"{folder} holds no run to resume. If it was stopped as it began, give its whole command again."
+            )
         return None
     if resume:
         return Run.open(folder or latest_unfinished(head), finished=False)

@@ -47,7 +47,9 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -
         temporary.touch()
         mode = temporary.stat().st_mode  # safetensors ignores the umask, which would lock colleagues out
         try:
-            metadata = {"format": str(FORMAT), "notes": json.dumps(notes)}
+            metadata = {"format": str(FORMAT)}
+            if notes is not None:  # two keys are written in any order, so that equal weights would be unequal files
+                metadata["notes"] = json.dumps(notes)
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, temporary, metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from error
@@ -71,4 +73,4 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 def load_notes(path: Path) -> Any:
     with _opened(path) as file:
-        return json.loads(file.metadata()["notes"])
+        return json.loads(file.metadata().get("notes", "null"))
