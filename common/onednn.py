@@ -18,7 +18,9 @@ def has_onednn(device: torch.device) -> bool:
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     if not has_onednn(device):
         return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == torch.float32:  # with only AVX2, PyTorch's usual product is a seventh faster
+        return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class PackedMatrix:

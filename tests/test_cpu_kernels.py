@@ -8,11 +8,21 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from reelqa.common.onednn import can_pack
+from reelqa.common.onednn import can_pack, has_onednn
 from reelqa.train.heads import cpu_kernels
 from reelqa.train.heads.cpu_kernels import CpuKernels
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+@pytest.fixture
+def packing_fp32(monkeypatch):
+    """Also on a CPU where that is not the faster way."""
+    if not has_onednn(torch.device("cpu")):
+        pytest.skip("needs an x86 CPU")
+    monkeypatch.setattr(
+        cpu_kernels, "can_pack", lambda device, dtype: dtype == torch.float32 or can_pack(device, dtype)
+    )
 
 
 @DTYPES
@@ -71,8 +81,8 @@ def test_a_checkpoints_gradient_has_the_dropout_of_its_forward_pass(reentrant):
 
 @DTYPES
 @pytest.mark.parametrize("make", [torch.nn.Linear, lambda inputs, outputs: Conv1D(outputs, inputs)], ids=["", "gpt2"])
-def test_packed_products_are_torchs_and_follow_a_changed_weight(dtype, make):
-    if not can_pack(torch.device("cpu"), dtype):
+def test_packed_products_are_torchs_and_follow_a_changed_weight(packing_fp32, dtype, make):
+    if not cpu_kernels.can_pack(torch.device("cpu"), dtype):
         pytest.skip("needs an x86 CPU with this type")
     torch.manual_seed(0)
     layer, x, kernels = make(130, 200), torch.randn(7, 39, 260)[..., ::2], CpuKernels()
@@ -86,7 +96,7 @@ def test_packed_products_are_torchs_and_follow_a_changed_weight(dtype, make):
 
 
 @torch.no_grad()
-def test_unusual_products_are_torchs():
+def test_unusual_products_are_torchs(packing_fp32):
     weight, x = torch.nn.Parameter(torch.randn(160, 160) / 10), torch.randn(300, 160)
     with torch.inference_mode():
         unversioned = torch.nn.Parameter(weight.clone())
