@@ -80,7 +80,8 @@ def diffusion(setup: Setup):
         head = make_head(setup, recipe, questions, videos)
         steps = head.config.sampling_steps or head.config.steps
         start_memory_count(setup)
-        taken = seconds(partial(head.predict, test, videos), setup.device, repeats=1)
+        head.predict(questions[: len(test)], videos)  # warms up on other questions, since frozen outputs are kept
+        taken = seconds(partial(head.predict, test, videos), setup.device, repeats=1, warm_up=0)
         yield Row(
             name=f"diffusion evaluation, {recipe} recipe, {steps} steps",
             unit="questions/s",
@@ -90,6 +91,7 @@ def diffusion(setup: Setup):
             peak_mb=reserved_mb(setup),
             note=f"random weights; {len(test):,} questions",
         )
+        head = make_head(setup, recipe, questions, videos)  # which has computed nothing yet
         start_memory_count(setup)
         yield Row(
             name=f"diffusion training, {recipe} recipe",

@@ -54,7 +54,9 @@ def whole_job(setup: Setup):
         baselines={f"a script of the paper's pipeline, {way}": theirs},
         target="2x",
         note=notes(
-            setup, f"{count:,} copies of {origin}, {PER_VIDEO} made-up questions each; extract took {extracting:.0f} s"
+            setup,
+            f"{count:,} copies of {origin}, {PER_VIDEO} made-up questions each; extract took {extracting:.0f} s",
+            "the script tunes every layer for 10 epochs, which is a larger job than the default recipe",
         ),
     )
 
