@@ -144,7 +144,7 @@ class FeatureSet:
                 if shard.path.with_suffix(RECEIPT) not in receipts:
                     _write_receipt(shard.path, shard.keys)
 
-    def writer(self, before_publish: Callable[[], None] = lambda: None) -> "ShardWriter":
+    def writer(self, before_publish: Callable[[], None] = lambda: None) -> ShardWriter:
         return ShardWriter(self, before_publish)
 
 

@@ -29,5 +29,5 @@ def list_names(folder: Path) -> list[str]:
     """The sorted names in a folder, which may not exist yet. Unlike a glob, it raises where it may not look."""
     try:
         return sorted(path.name for path in folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []

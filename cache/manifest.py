@@ -198,7 +198,7 @@ class Manifest:
             dataset.notes.append(f"Read before, and now gone: {first_few(gone)}. The videos' features are kept.")
         return dataset
 
-    def _relatives(self, root: Path) -> list["Manifest"]:
+    def _relatives(self, root: Path) -> list[Manifest]:
         """Those of the other tasks of a published set, in the same folder."""
         found = []
         for name in relatives(self.name):

@@ -25,7 +25,7 @@ INDEX = ("keys", "offsets", "checksums")
 MAX_MAPPED = 30_000  # shards at a time; Linux allows a process 65,530 mappings
 MAPPED = ("_memory", "_rows")  # the attributes that hold one
 
-_mapped: "deque[weakref.ref[Shard]]" = deque()
+_mapped: deque[weakref.ref[Shard]] = deque()
 
 Layout = dict[str, Any]  # "format", "decoding", "size" of the file, and "arrays": name -> shape, dtype and offset
 
@@ -67,10 +67,10 @@ def write_shard(path: Path, videos: Mapping[str, Rows]) -> None:
         for name, arrays in zip(Rows._fields, zip(*videos.values(), strict=True), strict=True):
             file[name] = np.concatenate(arrays)
         layout = _layout_of(file)
-    data = buffer.getbuffer()
-    text = json.dumps(layout | {"size": len(data)}).encode().ljust(HEADER_BYTES - HASH_CHARS)
-    data[:HEADER_BYTES] = digest(text).encode() + text
-    write_bytes(path, data)
+    with buffer.getbuffer() as data:
+        text = json.dumps(layout | {"size": len(data)}).encode().ljust(HEADER_BYTES - HASH_CHARS)
+        data[:HEADER_BYTES] = digest(text).encode() + text
+        write_bytes(path, data)
 
 
 def _layout_of(file: h5py.File) -> Layout:
@@ -151,5 +151,5 @@ class Shard:
     def intact(self, number: int) -> bool:
         try:
             return _checksum(self.keys[number], self.rows(number)) == self._checksums[number]
-        except (FileNotFoundError, DamagedShard):  # removed or cut short since its index was read
+        except FileNotFoundError, DamagedShard:  # removed or cut short since its index was read
             return False

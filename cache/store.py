@@ -63,7 +63,7 @@ class Features(Mapping[str, np.ndarray]):
 class FeatureCache:
     """The cache at `path`, else at $REELQA_CACHE, else in the user's cache folder."""
 
-    def __init__(self, path: "Path | str | FeatureCache | None" = None) -> None:
+    def __init__(self, path: Path | str | FeatureCache | None = None) -> None:
         if isinstance(path, FeatureCache):
             path = path.path
         self.path: Path = Path(path).expanduser().absolute() if path else default_cache()

@@ -127,7 +127,7 @@ def _fetch(repository: str, commit: str | None, name: str) -> Path | None:
         with suppress(errors.RemoteEntryNotFoundError):  # it is the download that records an absence
             file_download.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return Path(file_download.hf_hub_download(repository, name, revision=commit))
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+    except errors.RepositoryNotFoundError, errors.RevisionNotFoundError:
         raise
     except errors.HfHubHTTPError as error:
         if error.response.status_code == 404:  # a mirror says no more than that

@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from .errors import ReelError, first_line
 from .files import json_digest
-
-T = TypeVar("T")
 
 _files: dict[Path, ModuleType] = {}  # that are loaded
 _registrations: list[str] = []  # the names, in the order of their coming
 
 
-class Registry(Mapping[str, type[T]]):
+class Registry[T](Mapping[str, type[T]]):
     """The subclasses of `base` by name. A package's entry point is imported only when its name is asked for."""
 
     def __init__(

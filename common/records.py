@@ -72,7 +72,7 @@ class Clip(NamedTuple):
         """The id of the whole video."""
         return self.id.rpartition(SPAN_MARK)[0] if self.span else self.id
 
-    def during(self, span: Span) -> "Clip":
+    def during(self, span: Span) -> Clip:
         """A span as a clip of its own, whose times count from its start."""
         start, end = span.start, float("inf") if span.end is None else span.end
         first, last = (bisect_left(self.people, time - TIME_SLACK, key=attrgetter("time")) for time in (start, end))

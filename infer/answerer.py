@@ -66,7 +66,7 @@ class Answerer:
         device: str = "auto",
         cache: FeatureCache | Location | None = None,
         weights: Mapping[str, str] | None = None,
-    ) -> "Answerer":
+    ) -> Answerer:
         """`weights` maps a kind of feature to its backbone's name or path, if it is no longer where the run had it."""
         return cls(Run.open(run).with_weights(weights or {}), device, FeatureCache(cache))
 

@@ -84,7 +84,7 @@ def test_damage_anywhere_never_gives_wrong_values(where, flip, cut):
         path.write_bytes(data[:at] if cut else data)
         for key, expected in videos.items():
             found = read_back(folder, key)
-            assert found is None or all(map(np.array_equal, found, expected))
+            assert found is None or all(map(np.array_equal, found, expected, strict=True))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 70_000.0])

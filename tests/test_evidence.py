@@ -39,7 +39,7 @@ class Known(Head):
     def predict(self, questions, videos, decoding=None, candidates=()):
         rows = ([videos.values(kind, q.clip_ids)[:, 0].astype(float) for kind in videos.specs] for q in questions)
         odds = (torch.tensor([self.function(*own), 0]).float().softmax(0).tolist() for own in rows)
-        return [Prediction(list(map(Candidate, self.vocabulary, own))) for own in odds]
+        return [Prediction(list(map(Candidate, self.vocabulary, own, strict=True))) for own in odds]
 
 
 def videos_of(**kinds):

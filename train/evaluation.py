@@ -80,7 +80,7 @@ def score_task(
         )
 
         def write() -> dict[str, Any]:
-            rows = list(map(scored_row, questions, predictions))
+            rows = list(map(scored_row, questions, predictions, strict=True))
             metrics = _metrics(task, head, predictions, model_metrics, str(where))
             folder = task.claim_folder()
             metrics |= task.labels() | {"folder": folder.name}

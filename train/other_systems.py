@@ -68,7 +68,7 @@ def score(
         file = found.root / found.clips[video].path if video in found.clips else None
         return file if file and is_readable(file) else None
 
-    rows, name = list(map(scored_row, questions, made)), folder.resolve().name
+    rows, name = list(map(scored_row, questions, made, strict=True)), folder.resolve().name
     write_scores(folder, metrics, rows, render_report(name, metrics, rows, questions, Pictures(frames), file_of))
     return metrics
 

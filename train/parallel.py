@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -13,9 +13,6 @@ from reelqa.common.device import pick_device
 from reelqa.common.errors import ReelError
 from reelqa.common.ranks import Rank, current_rank
 from reelqa.common.signals import Stopped, StopRequest
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @contextmanager
@@ -40,7 +37,7 @@ def process_rank() -> Rank:
     return Rank(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else Rank()
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values: list[Any] = [value] * process_rank().world
     if len(values) > 1:
@@ -48,7 +45,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Do something on the first rank only. Every rank gets its result, or its error."""
     outcome: Any = None
     try:
@@ -81,7 +78,7 @@ class SumOverRanks(torch.autograd.Function):
         return SumOverRanks.forward(context, gradients[0])
 
 
-def shared_map(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+def shared_map[T, R](work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
     """`work(items)`, with each item done by exactly one rank."""
     rank = process_rank()
     share = items[rank.number :: rank.world]

@@ -88,7 +88,7 @@ def answer_and_write(
     training = TrainingSet.load(run.folder)
     spellings = training.spellings if training else {}
     predictions = answer_all(run, head, asked.questions, asked.videos, asked.has_features, decoding)
-    answers = list(map(prediction_row, asked.questions, predictions))
+    answers = list(map(prediction_row, asked.questions, predictions, strict=True))
     for question, answer in zip(asked.questions, answers, strict=True):
         if not question.options:
             answer["prediction"] = spellings.get(answer["prediction"], answer["prediction"])

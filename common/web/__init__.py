@@ -30,6 +30,6 @@ def render_page(template: Path, allowed: str = "", **values: Any) -> str:
     return templates.get_template(template.name).render(policy=policy, style=joined(".css"), script=script, **values)
 
 
-def picture_url(image: "Image.Image", quality: int = 75) -> str:
+def picture_url(image: Image.Image, quality: int = 75) -> str:
     image.save(file := io.BytesIO(), "WEBP", quality=quality, method=2)
     return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

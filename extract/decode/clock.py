@@ -33,7 +33,7 @@ class PacketTable:
     is_hidden: np.ndarray
 
     @classmethod
-    def of(cls, packets: Iterable[av.Packet]) -> "PacketTable":
+    def of(cls, packets: Iterable[av.Packet]) -> PacketTable:
         facts = array("q")
         for packet in packets:
             decoded = NO_TIME if packet.dts is None else packet.dts

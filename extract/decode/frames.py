@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -18,7 +18,6 @@ from .integrity import check_file
 from .spans import Excerpt
 from .video import DecodeOptions, Recounted, VideoFile
 
-T = TypeVar("T")
 VideoSource = VideoFile | FrameFolder
 
 
@@ -27,7 +26,7 @@ class Frames(NamedTuple):
     times: list[float]  # in seconds from the whole video's first frame
 
 
-def read_video(path: Path, use: Callable[[VideoSource], T], options: DecodeOptions) -> T:
+def read_video[T](path: Path, use: Callable[[VideoSource], T], options: DecodeOptions) -> T:
     """Return `use(video)`, starting it again if the video proves to have other frames than its packets promised.
 
     A ReelError gives the cause, and leaves naming the video to the caller.
@@ -78,7 +77,7 @@ def video_extent(path: Path | str) -> tuple[float, float]:
     return _read_named(path, lambda video: (video.origin, video.duration))
 
 
-def _read_named(path: Path | str, use: Callable[[VideoSource], T]) -> T:
+def _read_named[T](path: Path | str, use: Callable[[VideoSource], T]) -> T:
     try:
         return read_video(Path(path), use, DecodeOptions())
     except ReelError as error:

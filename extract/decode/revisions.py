@@ -23,7 +23,7 @@ def decodes_differently(path: str) -> bool:
     try:
         check_file(path)
         return _folder_differs(Path(path)) if os.path.isdir(path) else _file_differs(Path(path))
-    except (ReelError, ValueError, IndexError, av.FFmpegError):  # IndexError: a stream appears on the way
+    except ReelError, ValueError, IndexError, av.FFmpegError:  # IndexError: a stream appears on the way
         return False
 
 

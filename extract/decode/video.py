@@ -187,7 +187,7 @@ class VideoFile:
                     index, stamp = next(expected, (None, None))
             if index is None:
                 return
-        except (av.FFmpegError, Recounted):
+        except av.FFmpegError, Recounted:
             pass
         self._can_skip, codec.skip_frame = False, "DEFAULT"
         raise Recounted
@@ -205,7 +205,7 @@ class VideoFile:
             self._convert.orient_like(first[0])
             chosen = {places[number]: packets[number] for number in numbers}
             yield from nvdec.frames(self._stream, chosen, [places[number] for number in targets], first[0])
-        except (Unsuitable, av.FFmpegError):
+        except Unsuitable, av.FFmpegError:
             self._nvdec = None
             raise Recounted from None
 

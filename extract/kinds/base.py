@@ -79,10 +79,10 @@ class Kind(ABC):
         """Which frames to read, and how to cut them to size."""
 
     @abstractmethod
-    def load(self, weights: Path, device: "torch.device") -> Network:
+    def load(self, weights: Path, device: torch.device) -> Network:
         """The network as its library has it, in fp32 and in eval mode. It is run under autocast, without gradients."""
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
+    def load_fused(self, weights: Path, device: torch.device, dtype: torch.dtype) -> Network | None:
         """A faster network with the same results, if there is one for this model."""
         return None
 

@@ -52,7 +52,7 @@ class BoxFeatures(Kind):
     def sampler(self) -> Sampler:
         return Boxes(size=self.settings["size"], interpolation=self.settings["interpolation"])
 
-    def load(self, weights: Path, device: "torch.device") -> Network:
+    def load(self, weights: Path, device: torch.device) -> Network:
         import timm
         import torch
 
@@ -69,7 +69,7 @@ class BoxFeatures(Kind):
         normalise = Normalise(self.settings["mean"], self.settings["std"], device)
         return lambda pixels: model(normalise(pixels).permute(0, 3, 1, 2))
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
+    def load_fused(self, weights: Path, device: torch.device, dtype: torch.dtype) -> Network | None:
         from reelqa.extract.networks.fused_layers import Normalise, read_weights
         from reelqa.extract.networks.resnet import STAGES, ResNet
 

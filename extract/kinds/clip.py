@@ -65,7 +65,7 @@ class ClipFeatures(Kind):
         )
         return UniformFrames(count=self.settings["frames"], crop=crop)
 
-    def load(self, weights: Path, device: "torch.device") -> Network:
+    def load(self, weights: Path, device: torch.device) -> Network:
         from reelqa.common.clip_towers import image_model  # open_clip takes seconds to import
         from reelqa.extract.networks.fused_layers import Normalise
 
@@ -73,7 +73,7 @@ class ClipFeatures(Kind):
         model = image_model(self._architecture, weights).to(device)
         return lambda pixels: model.encode_image(normalise(pixels).permute(0, 3, 1, 2), normalize=False)
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
+    def load_fused(self, weights: Path, device: torch.device, dtype: torch.dtype) -> Network | None:
         from reelqa.extract.networks.fused_layers import Normalise, read_weights
         from reelqa.extract.networks.vit import VisionTransformer, is_plain_vit
 

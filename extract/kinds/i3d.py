@@ -64,7 +64,7 @@ class I3dFeatures(Kind):
         crop = Crop(size=settings["size"], interpolation=settings["interpolation"], short_side=settings["short_side"])
         return Windows(rate=settings["rate"], window=settings["window"], stride=settings["stride"], crop=crop)
 
-    def load(self, weights: Path, device: "torch.device") -> Network:
+    def load(self, weights: Path, device: torch.device) -> Network:
         from reelqa.extract.networks.fused_layers import read_weights
         from reelqa.extract.networks.plain_i3d import PlainI3D
 
@@ -74,7 +74,7 @@ class I3dFeatures(Kind):
         model.to(device).eval()
         return lambda pixels: model((pixels / 127.5 - 1).movedim(-1, 1))
 
-    def load_fused(self, weights: Path, device: "torch.device", dtype: "torch.dtype") -> Network | None:
+    def load_fused(self, weights: Path, device: torch.device, dtype: torch.dtype) -> Network | None:
         from reelqa.extract.networks.fused_layers import read_weights
         from reelqa.extract.networks.i3d import I3D
 

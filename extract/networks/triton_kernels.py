@@ -50,7 +50,8 @@ def _attend(qkv, out, first, WIDTH: tl.constexpr, TOKENS: tl.constexpr, QUERIES:
         total = total * fade + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(q.dtype), tl.load(keys + WIDTH), mixed * fade[:, None])
         top = new_top
-    tl.store(out + query * WIDTH + channel, (mixed / total[:, None]).to(q.dtype), (first > 0) | (query == 0))
+    end = tl.where(first > 0, TOKENS, 1)  # the class token's tile stores that token alone
+    tl.store(out + query * WIDTH + channel, (mixed / total[:, None]).to(q.dtype), query < end)
 
 
 @triton.jit
@@ -103,7 +104,7 @@ def linear(
     """With a bias, out = silu(scale * x @ weight.T + bias); without, out += scale * x @ weight.T. For Hopper."""
     # With small tiles two blocks share a multiprocessor, and one's SiLU hides behind the other's products.
     m, n, k, rows = 128, 256 if bias is None else 128, 128 // x.element_size(), len(x)
-    tiles = map(TensorDescriptor.from_tensor, (x, weight, out), ([m, k], [n, k], [m, n]))
+    tiles = map(TensorDescriptor.from_tensor, (x, weight, out), ([m, k], [n, k], [m, n]), strict=True)
     grid = (triton.cdiv(rows, m) * (len(weight) // n),)
     _linear[grid](*tiles, bias, scale, rows, *weight.shape, bias is not None, num_warps=n // 32, num_stages=3)
     return out

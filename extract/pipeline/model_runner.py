@@ -46,7 +46,7 @@ def nvdec_decoders(device: torch.device) -> int:
     return min(torch.cuda.get_device_properties(device).total_memory // (12 * 2**30), 6) if device.type == "cuda" else 0
 
 
-def load_runners(kind: Kind, devices: Sequence[torch.device], precision: str = "auto") -> "list[ModelRunner]":
+def load_runners(kind: Kind, devices: Sequence[torch.device], precision: str = "auto") -> list[ModelRunner]:
     weights = kind.weights()
     return [ModelRunner(kind, weights, device, precision) for device in devices]
 

@@ -16,7 +16,7 @@ class Summary:
     missing: list[str] = field(default_factory=list)  # named by questions, and neither on disk nor cached
     share: str = field(default="", compare=False)  # of one rank among several, such as "share 1 of 4"
 
-    def __add__(self, other: Self) -> "Summary":
+    def __add__(self, other: Self) -> Summary:
         return Summary(
             self.done + other.done, self.cached + other.cached, self.failed | other.failed, self.missing + other.missing
         )

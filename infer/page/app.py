@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from flask import Flask, Response, jsonify, request, send_file
@@ -23,8 +23,6 @@ from reelqa.infer.explanation import Answer
 from reelqa.train.runs.folder import short_name
 
 from .uploads import Upload, Uploads, by_own_name
-
-T = TypeVar("T")
 
 MAX_QUESTIONS = 50
 MAX_PARTS = 1000  # of a form: its files and other fields
@@ -44,7 +42,7 @@ def make_app(answerer: Answerer, uploads: Uploads, model_thread: Executor, max_u
     app.before_request(_refuse_other_sites)
     app.after_request(_with_safe_headers)
 
-    def by_model(work: Callable[..., T], *arguments: Any, **named: Any) -> T:
+    def by_model[T](work: Callable[..., T], *arguments: Any, **named: Any) -> T:
         return model_thread.submit(work, *arguments, **named).result()
 
     def answers(video: Path, inputs: dict[str, Any], most: int) -> list[Answer]:

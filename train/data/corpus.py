@@ -27,7 +27,7 @@ class Corpus:
         self.features: list[Features] = [cache.select(manifest, name, dataset.all_clips) for name in features]
         self.videos = Videos.cached(dataset.all_clips, self.features)
 
-    def with_questions(self, questions: Sequence[Question]) -> "Corpus":
+    def with_questions(self, questions: Sequence[Question]) -> Corpus:
         """One that also has the spans of these further questions, as far as the cache holds them."""
         if all(clip in self.videos.clips for question in questions if question.span for clip in question.clip_ids):
             return self

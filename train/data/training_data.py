@@ -47,7 +47,7 @@ class TrainingData:
         """Every question that has an answer is trained on."""
         return cls([Part(corpus, corpus.usable(), []) for corpus in corpora])
 
-    def with_val_in_train(self) -> "TrainingData":
+    def with_val_in_train(self) -> TrainingData:
         return TrainingData([Part(corpus, train + val, []) for corpus, train, val in self.parts])
 
     @property

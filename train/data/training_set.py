@@ -58,7 +58,7 @@ class TrainingSet:
             spellings={key: text for part in data.parts for key, text in part.corpus.dataset.spellings.items()},
         )
 
-    def after(self, earlier: "TrainingSet | None") -> Self:
+    def after(self, earlier: TrainingSet | None) -> Self:
         """For a run that begins from one that learned from `earlier`."""
         if earlier is None or earlier.earlier_train_videos is None:
             return replace(self, earlier_train_videos=None)

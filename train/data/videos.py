@@ -22,7 +22,7 @@ class Videos:
     rows: Mapping[str, Callable[[str], Rows]]  # by kind, then by clip id
 
     @classmethod
-    def cached(cls, clips: Mapping[str, Clip], features: Sequence[Features]) -> "Videos":
+    def cached(cls, clips: Mapping[str, Clip], features: Sequence[Features]) -> Videos:
         by_kind = {found.spec.kind: found for found in features}
         return cls(clips, {kind: f.spec for kind, f in by_kind.items()}, {kind: f.rows for kind, f in by_kind.items()})
 
@@ -56,12 +56,12 @@ class Videos:
         """Those whose rows follow the video's frames, and not its people."""
         return [kind for kind, spec in self.specs.items() if not spec.per_person]
 
-    def with_frames(self, count: int) -> "Videos":
+    def with_frames(self, count: int) -> Videos:
         """With at most `count` rows of each such kind a clip, spaced as `extract --frames` would. 0 leaves all."""
         thinned = {kind: partial(_thinned, self.rows[kind], count) for kind in self.frame_kinds if count}
         return replace(self, rows={**self.rows, **thinned})
 
-    def blinded(self) -> "Videos":
+    def blinded(self) -> Videos:
         """All alike: the same rows of zeros, and no people or subtitles."""
         clips = {id: Clip(id, clip.path) for id, clip in self.clips.items()}
         return Videos(clips, self.specs, {kind: partial(_blank, spec) for kind, spec in self.specs.items()})

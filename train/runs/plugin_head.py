@@ -28,7 +28,7 @@ def source_digest(head: str) -> str | None:
     try:
         source = Path(str(sys.modules[module].__file__)).read_bytes()
         return digest(ast.unparse(ast.parse(source)).encode())
-    except (AttributeError, KeyError, OSError, SyntaxError, ValueError):
+    except AttributeError, KeyError, OSError, SyntaxError, ValueError:
         return None
 
 

@@ -46,7 +46,7 @@ class Run:
     scored_digest: str | None = field(default=None, compare=False)  # its `model_digest` in an earlier format
 
     @classmethod
-    def open(cls, folder: "Path | str | Run", finished: bool = True) -> "Run":
+    def open(cls, folder: Path | str | Run, finished: bool = True) -> Run:
         if isinstance(folder, Run):
             return folder
         run = cls(folder=Path(folder), **upgraded_record(read_run_record(Path(folder))))
@@ -58,7 +58,7 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def save(self, **changes: Any) -> "Run":
+    def save(self, **changes: Any) -> Run:
         run = replace(self, **changes, scored_digest=None)
         record = {name: value for name, value in asdict(run).items() if name not in ("folder", "scored_digest")}
         write_json(run.folder / RUN_RECORD, {"format": FORMAT, **record})
@@ -110,7 +110,7 @@ class Run:
             raise ReelError(f"unknown decoding {asked!r}: use {', '.join(decodings)}")
         return asked or next(iter(decodings), None)
 
-    def with_weights(self, weights: Mapping[str, str]) -> "Run":
+    def with_weights(self, weights: Mapping[str, str]) -> Run:
         """The same run, looking for some kinds' backbones under other names or paths."""
         if unused := sorted(weights.keys() - self.specs.keys()):
             raise ReelError(f"weights were given for {', '.join(unused)} features, which {self.folder} does not use")

@@ -19,7 +19,7 @@ class Calibration(NamedTuple):
     shift: float = 0.0
 
     @classmethod
-    def fit(cls, probabilities: Sequence[float], correct: Sequence[bool]) -> "Calibration":
+    def fit(cls, probabilities: Sequence[float], correct: Sequence[bool]) -> Calibration:
         x = torch.tensor(probabilities, dtype=torch.float64).logit(EPSILON)
         right = sum(correct)
         # Platt's softened targets keep a small or flawless val split from giving certainty.

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -13,7 +13,6 @@ from reelqa.common.errors import ReelError
 from reelqa.common.progress import progress
 from reelqa.train.heads.language.loading import load_model
 
-T = TypeVar("T")
 Pair = tuple[str, str]  # prediction, reference
 BATCH = 64
 HELD_PAIRS = 1024  # whose token vectors are in memory at once
@@ -61,7 +60,7 @@ def _embed(model: Any, tokenizer: Any, texts: Sequence[str]) -> dict[str, _Token
         inputs = torch.tensor([ids[text] for text in batch], device=model.device)  # [B, L]
         vectors = torch.nn.functional.normalize(model(inputs).last_hidden_state, dim=-1)
         counted = (inputs != tokenizer.cls_token_id) & (inputs != tokenizer.sep_token_id)
-        embedded |= zip(batch, map(_Tokens, vectors, counted / counted.sum(1, keepdim=True)), strict=True)
+        embedded |= zip(batch, map(_Tokens, vectors, counted / counted.sum(1, keepdim=True), strict=True), strict=True)
     return embedded
 
 
@@ -96,5 +95,5 @@ def bleurt(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list[fl
     return [scores[pair] for pair in pairs], f"transformers {transformers.__version__}, {checkpoint}"
 
 
-def _batches(items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
+def _batches[T](items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))

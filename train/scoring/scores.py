@@ -140,7 +140,7 @@ def text_summaries(
     variants: dict[str, str] = {}
     unavailable: dict[str, str] = {}
     if generated:
-        nearest = list(map(_nearest_answer, said, questions))
+        nearest = list(map(_nearest_answer, said, questions, strict=True))
         scores = text_metrics.text_scores(said, nearest, device=device, models=models)
         summaries, variants, unavailable = [scores.summary], scores.variants, scores.unavailable
     if wups:

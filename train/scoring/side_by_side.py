@@ -83,7 +83,7 @@ class Model:
         means = [scores.mean() for scores in self.by_seed.values()]
         return float(np.std(means, ddof=1)) if len(means) > 1 else None
 
-    def error_of_difference(self, other: "Model") -> float | None:
+    def error_of_difference(self, other: Model) -> float | None:
         if self.deviation is None or other.deviation is None:
             return None
         return float(np.sqrt(self.deviation**2 / len(self.by_seed) + other.deviation**2 / len(other.by_seed)))
@@ -128,4 +128,4 @@ def side_by_side(groups: Sequence[Sequence[Result]], names: Sequence[str]) -> li
             dataset=", ".join(sorted({result.metrics["dataset_ref"] for result in model.results})),
         )
 
-    return list(map(row, models, names))
+    return list(map(row, models, names, strict=True))

@@ -51,7 +51,7 @@ class StoryBatches(Examples):
 
     def steps(self, random: np.random.Generator) -> list[list[list[Prompt]]]:
         by_context: dict[int, list[Prompt]] = {}
-        for index in random.permutation(len(self.prompts)):
+        for index in random.permutation(len(self.prompts)).tolist():
             by_context.setdefault(id(self.prompts[index].context), []).append(self.prompts[index])
         size = min(self.per_row, self.batch_size)
         rows = [group[start : start + size] for group in by_context.values() for start in range(0, len(group), size)]

@@ -230,7 +230,7 @@ class GeneratorHead(Head):
             for part in np.array_split(range(len(prompt.rivals)), math.ceil(len(prompt.rivals) / RANKED_AT_ONCE)):
                 first, *others = (prompt.rivals[index] for index in part)
                 rows.append([prompt._replace(target=first, rivals=others or [first])])  # one alone has no slots
-                owners.append((number, part))
+                owners.append((number, part.tolist()))
         likelihoods = [torch.empty(len(prompt.rivals)) for prompt in prompts]
         batches, lengths = self._batches([], videos), list(map(row_length, rows))
         tokens = self._positions_at_once(lengths) // 4  # every token of an option needs its logits
@@ -238,8 +238,8 @@ class GeneratorHead(Head):
             for items in cut(range(len(rows)), lengths, lambda count, longest: count * longest <= tokens):
                 found = self._likelihoods(self.upload(batches.batch([rows[item] for item in items]))).cpu()
                 for item, values in zip(items, found, strict=False):
-                    number, part = owners[item]
-                    likelihoods[number][part] = values[: len(part)]
+                    number, places = owners[item]
+                    likelihoods[number][places] = values[: len(places)]
                 advance(len(items))
         return likelihoods
 
@@ -273,7 +273,9 @@ class GeneratorHead(Head):
         for question, prompt in zip(questions, prompts, strict=True):
             if question.options:
                 relative = next(ranked).softmax(0).tolist()
-                found = sorted(map(Candidate, question.options, relative), key=lambda option: -option.probability)
+                found = sorted(
+                    map(Candidate, question.options, relative, strict=True), key=lambda option: -option.probability
+                )
             else:
                 found = next(written)
             predictions.append(Prediction(found, shortened=prompt.context.shortened))

@@ -112,7 +112,7 @@ class Roberta(nn.Module):
         self._layers = tuple(layers)
 
     @classmethod
-    def like(cls, library_model: Any) -> "Roberta":
+    def like(cls, library_model: Any) -> Roberta:
         """It takes over the weights of transformers' model."""
         model = cls(library_model.config)
         weights = library_model.state_dict()

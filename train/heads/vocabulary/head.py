@@ -246,7 +246,9 @@ class VocabularyHead(Head):
         other_answers = {name: in_order(parts) for name, parts in variants.items()}
         return [
             Prediction(
-                candidates=list(map(Candidate, map(own.__getitem__, answers[number]), confidences[number])),
+                candidates=list(
+                    map(Candidate, map(own.__getitem__, answers[number]), confidences[number], strict=True)
+                ),
                 variants={name: own[said[number]] for name, said in other_answers.items()},
                 shortened=shortened,
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from reelqa.common.records import Question
 from reelqa.common.web import render_page
@@ -16,7 +16,6 @@ from .strips import FRAMES, FrameLoader, Pictures, Shot, Strip
 
 __all__ = ["FrameLoader", "Pictures", "render_report"]
 
-T = TypeVar("T", bound=Hashable)
 Rows = Sequence[dict[str, Any]]
 
 CONFUSIONS = 30
@@ -75,7 +74,7 @@ def _predictions(rows: Rows, questions: Sequence[Question], strips: dict[Shot, S
     }
 
 
-def _numbered(values: Iterable[T]) -> dict[str, list[Any]]:
+def _numbered[T: Hashable](values: Iterable[T]) -> dict[str, list[Any]]:
     numbers: dict[T, int] = {}
     places = [numbers.setdefault(value, len(numbers)) for value in values]
     return {"distinct": list(numbers), "places": places}

@@ -40,7 +40,7 @@ class Shot(NamedTuple):
     span: Span | None
 
     @classmethod
-    def of(cls, question: Question) -> "Shot":
+    def of(cls, question: Question) -> Shot:
         """Of a scene, its middle one."""
         return cls(question.video_ids[len(question.video_ids) // 2], question.span)
 
@@ -72,7 +72,7 @@ class Pictures:
                 return Strip(absence=NO_TIME)
             try:
                 return Strip(_fitted(load(files[shot.video], FRAMES, *filter(None, [shot.span])), room))
-            except (ReelError, OSError):  # the scores come from the cache, whatever has become of the file
+            except ReelError, OSError:  # the scores come from the cache, whatever has become of the file
                 return Strip(absence=UNREADABLE)
 
         threads = ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS))
