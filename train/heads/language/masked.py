@@ -160,7 +160,8 @@ class MaskedLanguageModel(nn.Module):
         if not (self.frozen and fits and not next(self.parameters()).is_cuda and self._can_skip_layers):
             return False
         self._stored_positions += sum(lengths)
-        for items in cut(range(len(new)), lengths, lambda count, _: count <= 128):
+        # The longest first: each batch then fits in the memory that the last one freed, among the outputs that stay.
+        for items in reversed(cut(range(len(new)), lengths, lambda count, _: count <= 128)):
             texts = tuple(new[item] for item in items)
             self._stored.update(zip(texts, self._lower_of(texts), strict=True))
             advance(len(items))
