@@ -20,6 +20,7 @@ from reelqa.train.heads.generator.config import GeneratorConfig
 from reelqa.train.heads.generator.head import GeneratorHead
 from reelqa.train.heads.language.causal import CausalLanguageModel, visibility
 from reelqa.train.heads.language.masked import MaskedLanguageModel
+from reelqa.train.heads.language.roberta import Packing
 
 CPU = torch.device("cpu")
 LENGTHS = [40, 3, 5]  # the first is longer than the local attention of the models that have it
@@ -110,6 +111,19 @@ def test_a_masked_model_gives_the_librarys_result(tmp_path, model_type, settings
     restored = MaskedLanguageModel.from_run(tmp_path / "run", frozen).eval()
     restored.load_state_dict(language.state_dict())
     assert_same(restored(ids, mask)[mask], expected)
+
+
+def test_packed_batches_keep_every_word_and_come_in_few_sizes():
+    """A new size at every step would make the heap grow without end."""
+    random, sizes = torch.Generator().manual_seed(0), set()
+    for _ in range(200):
+        mask = torch.arange(20) < torch.randint(1, 21, (128, 1), generator=random)
+        words, packing = torch.randn(128, 20, 2, generator=random), Packing(mask)
+        rows = packing.packed(words)
+        assert torch.equal(packing.padded(rows)[mask], words[mask])
+        assert len(rows) < 1.1 * mask.sum()
+        sizes.add(len(rows))
+    assert len(sizes) < 10
 
 
 @pytest.mark.parametrize("changes", [{"attn_implementation": "eager"}, {"output_attentions": True}], ids=str)

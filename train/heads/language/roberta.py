@@ -1,13 +1,16 @@
 """RoBERTa (Liu et al. 2019), with transformers' names for its weights. B is the batch, L the tokens, D the width.
 
-Unlike the library's, it takes no seconds to import, never waits for the GPU, and on a CPU computes nothing for padding.
+Unlike the library's, it takes no seconds to import, never waits for the GPU, and on a CPU skips most padding.
 """
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+ROW_STEP = 64  # Sizes must repeat: with a new one at every step, a CPU's heap grows by gigabytes.
 
 
 def is_plain_roberta(config: Any) -> bool:
@@ -25,12 +28,18 @@ class Embedding(nn.Embedding):
         """Its weights are always loaded."""
 
 
+def _places_to_keep(is_word: Tensor) -> Tensor | None:
+    """The words, and enough padding to round their number up. None where that is every place."""
+    count = math.ceil(int(is_word.sum()) / ROW_STEP) * ROW_STEP
+    return (~is_word).argsort(stable=True)[:count] if count < len(is_word) else None
+
+
 class Packing:
     """Between [B, L, D] and the rows [N, D] that the layers work on. A GPU keeps the padding, so that shapes repeat."""
 
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask
-        self._places = None if mask.is_cuda or mask.all() else mask.flatten().nonzero()[:, 0]
+        self._places = None if mask.is_cuda else _places_to_keep(mask.flatten())
 
     def packed(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, 1)
