@@ -241,7 +241,7 @@ def test_a_full_disk_ends_an_export_with_a_message(toy, tmp_path, suffix, room):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_batch_system_or_a_closed_terminal_keeps_finished_videos(pets, monkeypatch, number):
+def test_a_batch_system_or_a_closed_terminal_keeps_finished_videos(pets, monkeypatch, usual_handlers, number):
     make_set(pets)
     add = feature_set.ShardWriter.add
 

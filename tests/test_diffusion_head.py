@@ -98,7 +98,8 @@ def test_mixed_lengths_without_their_padding_give_the_librarys_output_and_gradie
     positions = []
     ours.layers[0].register_forward_pre_hook(lambda _, inputs: positions.append(inputs[0][..., 0].numel()))
     found = ours(ids, mask)[mask]
-    assert positions == ([mask.sum()] if model_type == "roberta" else [32 * 11, 32 * 19, 6 * 20])
+    words_rounded_up = 13 * 64  # from 805
+    assert positions == ([words_rounded_up] if model_type == "roberta" else [32 * 11, 32 * 19, 6 * 20])
     torch.testing.assert_close(found, expected)
     (found[:, 0].mean() + expected[:, 0].mean()).backward()
     gradients = [{name: weight.grad for name, weight in each.named_parameters()} for each in (ours.model, model)]
