@@ -172,8 +172,11 @@ def show_scores(run: Path, dataset: str | None = None, **given: Any) -> dict[str
 
 
 def skip_last_collection() -> None:
-    """Python would spend a second on PyTorch's objects. A plug-in may count on it to close its files."""
-    if not has_plugins():
+    """Python would spend a second on PyTorch's objects.
+
+    But a plug-in may count on it to close its files, and without it Triton prints its own objects as leaks.
+    """
+    if not has_plugins() and "triton" not in sys.modules:
         gc.freeze()
 
 

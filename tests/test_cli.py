@@ -6,6 +6,8 @@ import os
 import random
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -205,3 +207,10 @@ def test_dramaqa_from_frames_to_sentences(gpt2, roberta, clip_model, tmp_path, m
 
 def _refused(*arguments):
     raise ReelError("no model")
+
+
+def test_a_command_that_loaded_triton_exits_quietly():
+    pytest.importorskip("triton")
+    script = "import triton; from reelqa.cli import main; main(['cache', '--help'])"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
