@@ -96,7 +96,7 @@ def asking(setup: Setup):
     video, questions = next(data.rglob("*.gif")), (f"what is shown at the end {n}" for n in itertools.count())
     note = "random weights, full-size RoBERTa"
     for recipe in "paper", "default":
-        settings = {"language_model": roberta_base(setup.work), "epochs": 1, "min_steps": 0, "frozen_layers": 11}
+        settings = {"language_model": roberta_base(setup.work), "epochs": 1, "min_steps": 0}
         run = train(
             out=tempfile.mkdtemp(dir=setup.work), cache=cache, recipe=recipe, settings=settings, device=setup.device
         )

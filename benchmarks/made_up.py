@@ -63,9 +63,11 @@ def corpus_of(cache: FeatureCache):
 
 def roberta_base(work: Path) -> str:
     from tiny_language import make_roberta
+    from transformers import AutoModelForMaskedLM
 
     sizes = {"num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072, "vocab_size": 50265}
-    return str(work / "roberta" if (work / "roberta").exists() else make_roberta(work / "roberta", 768, **sizes))
+    folder = work / "masked-roberta"
+    return str(folder if folder.exists() else make_roberta(folder, 768, auto_class=AutoModelForMaskedLM, **sizes))
 
 
 def gpt2_base(work: Path) -> str:

@@ -37,7 +37,9 @@ class PlainDiffAns(torch.nn.Module):
         tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=20, return_tensors="pt")
         ids, mask = tokens.input_ids.to(self.device), tokens.attention_mask.to(self.device).bool()
         no_mentions = ids.new_full((len(ids), 1), -1)
-        return {"ids": ids, "mask": mask, "features/clip": frames, "seeds": ids.sum(1), "mentions": no_mentions}
+        blanks = (ids == self.tokenizer.mask_token_id).int().argmax(1)
+        columns = {"seeds": ids.sum(1), "mentions": no_mentions, "blanks": blanks}
+        return {"ids": ids, "mask": mask, "features/clip": frames, **columns}
 
     def condition(self, batch: dict):
         return self.network(self.language(batch["ids"], batch["mask"]).last_hidden_state, batch)
@@ -51,6 +53,7 @@ class PlainDiffAns(torch.nn.Module):
                 condition = self.condition(batch)
                 loss = self.denoiser.loss(condition, batch["labels"], F.cross_entropy)
                 loss = loss + F.cross_entropy(condition.logits, batch["labels"])
+                loss = loss + self.network.side_loss(batch) / len(batch["ids"])
             loss.backward()
             self.optimizer.step()
             self.optimizer.zero_grad()

@@ -50,7 +50,7 @@ def plain_rates(setup: Setup, head: DiffusionHead, questions, test, videos) -> t
     training = {f"{name} {config.batch_size}": sum(map(len, steps[2:])) / taken}
 
     frames = torch.tensor(np.stack([videos.values("clip", q.clip_ids) for q in test]), device=head.device)
-    answering, ending = {}, "?<mask>" if config.cloze else ""
+    answering, ending = {}, "?<mask>." if config.cloze else ""
     for size in (2048, 128) if setup.on_gpu else (128,):
         texts = [question.text + ending for question in test[: 8 * size]]
         work = partial(plain.answer, texts, frames, size)

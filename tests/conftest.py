@@ -75,8 +75,9 @@ def real_data():
 @pytest.fixture(scope="session")
 def roberta(tmp_path_factory):
     from tiny_language import make_roberta
+    from transformers import AutoModelForMaskedLM
 
-    return str(make_roberta(tmp_path_factory.mktemp("roberta")))
+    return str(make_roberta(tmp_path_factory.mktemp("roberta"), auto_class=AutoModelForMaskedLM))
 
 
 @pytest.fixture(scope="session")

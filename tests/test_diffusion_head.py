@@ -23,7 +23,7 @@ from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.heads.layers import Attention, BatchNorm
 
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
-SMALL = {"default": {"width": 32, "frozen_layers": 1, "epochs": 3}, "paper": {"epochs": 12}}
+SMALL = {"default": {"width": 32, "epochs": 3}, "paper": {"epochs": 12}}
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_in_bf16_probabilities_stay_within_three_hundredths(corpus, roberta, rec
 
 
 def test_stored_lower_layers_give_robertas_own_output(corpus, roberta):
-    head = fresh(corpus, roberta, "default")
+    head = fresh(corpus, roberta, "default", blank_only=False)
     batch = head.examples(corpus.usable("val"), corpus.videos).batch([0, 1, 2])
     assert "lower" in batch and not batch["mask"].all()
     expected = AutoModel.from_pretrained(roberta)(batch["ids"], batch["mask"]).last_hidden_state

@@ -40,7 +40,7 @@ def test_candidates_that_training_never_saw_are_told_apart_by_clip():
     questions = [Question(name, "train", name, "What is shown?", name) for name in seen + unseen]
     config = DiffusionHead.recipes["default"].with_rows({"clip": 16})
     head = downloaded(lambda: DiffusionHead.create(config, TrainingStart(questions[: len(seen)], videos, CPU)))
-    assert head.backbone.tokenizer.decode(head._tokens(questions)[0][0]) == "<s>what is shown?<mask></s>"
+    assert head.backbone.tokenizer.decode(head._tokens(questions)[0][0]) == "<s>what is shown?<mask>.</s>"
     assert [p.answer for p in head.predict(questions[len(seen) :], videos, candidates=["dog", *unseen])] == unseen
 
 

@@ -23,7 +23,7 @@ from reelqa.train.engine import checkpoints, loop
 from reelqa.train.engine.step import Stepper
 from reelqa.train.heads import HEADS
 
-SMALL = FAST | {"width": 32, "frozen_layers": 1, "epochs": 3, "min_steps": 0}
+SMALL = FAST | {"width": 32, "epochs": 3, "min_steps": 0}
 QUESTIONS = ["what colour is it", "which shape is shown at the start"]
 
 

@@ -36,11 +36,11 @@ def _save(folder, tokenizer, build):
     return folder
 
 
-def make_roberta(folder, width=32, model_type="roberta", **changes):
+def make_roberta(folder, width=32, model_type="roberta", auto_class=AutoModel, **changes):
     tokenizer = _tokenizer(RobertaTokenizer, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
     sizes = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": width}
     settings = {"vocab_size": len(tokenizer), "max_position_embeddings": 66, **sizes, **changes}
-    return _save(folder, tokenizer, lambda: AutoModel.from_config(AutoConfig.for_model(model_type, **settings)))
+    return _save(folder, tokenizer, lambda: auto_class.from_config(AutoConfig.for_model(model_type, **settings)))
 
 
 def make_gpt2(folder, **changes):

@@ -14,6 +14,21 @@ RENAMED_IN_FORMAT_3 = {
     r"backbone\.(?!model\.)": "backbone.model.transformer.",
 }
 
+# Format 3 gained these settings on the way. A run of the default recipe that lacks them was trained with these values.
+EARLIER_DEFAULT_RECIPE = {
+    "similarity_start": 0.5,
+    "full_stop": False,
+    "blank_only": False,
+    "language_prior": 0.0,
+    "video_words": 0.0,
+}
+
+
+def whole_settings(head: str, recipe: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """The record keeps only its own, since digests were made of those."""
+    is_default_recipe = head in ("diffusion", "classifier") and recipe == "default"
+    return EARLIER_DEFAULT_RECIPE | stored if is_default_recipe else stored
+
 
 def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     """A run's record, with the settings added since at the values that give the model that it was."""

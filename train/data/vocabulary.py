@@ -1,8 +1,8 @@
 """The answer vocabulary, from the training answers alone."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from reelqa.common.records import Question, answer_key, normalise_answer
 
@@ -26,6 +26,14 @@ def extended(counts: Mapping[str, int], more: Mapping[str, int]) -> dict[str, in
     return {**counts, **{answer: count for answer, count in more.items() if index.find(answer) is None}}
 
 
+def share_of_lone_answers(questions: Sequence[Question]) -> float:
+    """Of the questions, those whose answer no other video has. About as many of a new video's answers will be new."""
+    keys, videos = [answer_key(question.answer or "") for question in questions], defaultdict(set)
+    for key, question in zip(keys, questions, strict=True):
+        videos[key].add(question.clip_ids)
+    return sum(len(videos[key]) == 1 for key in keys) / max(len(keys), 1)
+
+
 def _commonest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 
@@ -47,3 +55,15 @@ def mentions(question: str, index: Mapping[str, int], count: int = 16) -> list[i
     words = re.findall(r"[\w'-]+", question.lower())
     phrases = (" ".join(words[start : start + size]) for size in (1, 2, 3) for start in range(len(words) - size + 1))
     return ([index[phrase] for phrase in dict.fromkeys(phrases) if phrase in index] + [-1] * count)[:count]
+
+
+def words_by_video(questions: Sequence[Question], answers: Sequence[str], most: int) -> dict[Hashable, list[int]]:
+    """By `clip_ids`, the numbers of the answers that are given to a video's questions, or stand in them.
+
+    A video keeps the `most` that come up oftenest.
+    """
+    index, counts = AnswerIndex(answers), defaultdict[Hashable, Counter[int]](Counter)
+    for question in questions:
+        numbers = [*map(index.find, question.answers), *mentions(question.text, index.numbers)]
+        counts[question.clip_ids].update(number for number in numbers if number not in (None, -1))
+    return {video: sorted(own, key=lambda number: (-own[number], number))[:most] for video, own in counts.items()}

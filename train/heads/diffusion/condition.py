@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from reelqa.common.records import Question
 from reelqa.train.heads.base import Batch
+from reelqa.train.heads.language.masked import MaskedLanguageModel
 
 from .denoiser import Condition, Denoiser
 
@@ -23,17 +24,25 @@ class ConditionNetwork(nn.Module, ABC):
     @abstractmethod
     def make_denoiser(self) -> Denoiser: ...
 
-    def fit(self, sample: Sample, counts: Mapping[str, int]) -> None:
+    def fit(self, sample: Sample, counts: Mapping[str, int], language: MaskedLanguageModel) -> None:
         """Set any statistics. `counts` is the vocabulary."""
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         """As a `VocabularyHead`'s."""
         return {}
 
+    def training_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
+        """Entries for `side_loss`, from all the open-ended training questions."""
+        return {}
+
+    def side_loss(self, batch: Batch) -> Tensor | float:
+        """Of any task that it learns beside answering, summed over the batch."""
+        return 0.0
+
     def option_columns(self, questions: Sequence[Question]) -> dict[str, Tensor]:
         """Further entries of a batch of questions that have equally many options, with a row for each question."""
         return {}
 
-    def new_answers(self, answers: Sequence[str]) -> Batch | None:
+    def new_answers(self, answers: Sequence[str], language: MaskedLanguageModel) -> Batch | None:
         """As a `VocabularyHead`'s."""
         return None

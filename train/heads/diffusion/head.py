@@ -22,7 +22,7 @@ from .condition import ConditionNetwork
 from .config import DiffusionConfig
 from .denoiser import NO_LABEL, Condition, Denoiser
 from .diffans import PaperConfig
-from .grounded import GroundedConfig
+from .grounded_config import GroundedConfig
 from .option_batches import Mixed, OptionBatches, by_number_of_options, with_each_option
 from .options import OptionDenoiser, OptionNetwork, Summaries, summarise, with_vocabulary_logits
 
@@ -63,7 +63,7 @@ class ConditionedHead(VocabularyHead):
                 yield self.words(batch), batch
 
         with self.answering():
-            self.network.fit(sample, dict(zip(self.vocabulary, self.counts.values(), strict=True)))
+            self.network.fit(sample, dict(zip(self.vocabulary, self.counts.values(), strict=True)), self.backbone)
             if asked := self._some([question for question in questions if question.options], OPTIONS_SAMPLE):
                 self.option_network.fit(self._option_summaries(asked, videos))
 
@@ -81,11 +81,11 @@ class ConditionedHead(VocabularyHead):
         return self.network.question_columns(questions, answers)
 
     def new_answers(self, answers: Sequence[str]) -> Batch | None:
-        return self.network.new_answers(answers)
+        return self.network.new_answers(answers, self.backbone)
 
     def examples(self, questions: Sequence[Question], videos: Videos) -> Examples:
         if not any(question.options for question in questions):
-            return self.labelled(questions, videos)
+            return self._open_ended(questions, videos)
         index, parts = AnswerIndex(self.vocabulary), list[Examples]()
         for count, places in by_number_of_options(questions).items():
             group = [questions[place] for place in places]
@@ -95,8 +95,13 @@ class ConditionedHead(VocabularyHead):
                 right = torch.tensor([list(map(q.accepts, q.options)).index(True) for q in group])
                 parts.append(self._with_options(group, videos, labels=known, right=right))
             else:
-                parts.append(self.labelled(group, videos))
+                parts.append(self._open_ended(group, videos))
         return Mixed(parts)
+
+    def _open_ended(self, questions: Sequence[Question], videos: Videos) -> Examples:
+        batches = self.labelled(questions, videos)
+        further = self.network.training_columns(batches.questions, self.vocabulary)
+        return replace(batches, columns={**batches.columns, **further})
 
     def _with_options(self, questions: Sequence[Question], videos: Videos, **columns: Tensor) -> OptionBatches:
         """Of questions that have equally many."""
@@ -136,7 +141,7 @@ class ConditionedHead(VocabularyHead):
         condition = self.condition(batch)
         loss = self._loss(condition, self.denoiser, batch["labels"])
         if "right" not in batch:
-            return loss
+            return loss + self.network.side_loss(batch)
         options = self._over_options(batch, condition)
         return self._loss(options, self.option_denoiser, batch["right"]) + OPEN_SHARE * loss
 

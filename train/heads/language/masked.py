@@ -6,7 +6,7 @@ B is the batch, L the tokens, D the width.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +48,8 @@ class MaskedLanguageModel(nn.Module):
         self.frozen = 0  # layers, from the bottom
         self.name: str | None = None  # of the pretrained model, or the hash of a run's frozen weights
         self.is_roberta = isinstance(model, Roberta)
+        self.is_pretrained = False  # or else it is a run's
+        self.predictor_weights: Mapping[str, Tensor] = {}  # for `word_predictor`, if a pretrained RoBERTa has them
         self._stored: dict[tuple[int, ...], Tensor] = {}
         self._stored_positions = 0
         self._further_outputs: int | None = None  # of a layer that returns a tuple
@@ -64,14 +66,18 @@ class MaskedLanguageModel(nn.Module):
         loading.require_special_tokens(name, tokenizer, config, ROLES)
         if (padding := getattr(config, "pad_token_id", None)) not in (None, *tokenizer.all_special_ids):
             raise loading.misfit(name, f"the model pads with token {padding}, which is not a special token")
-        model = loading.load_weights(name, loading.library().AutoModel, config)
-        language = cls(Roberta.like(model) if is_plain_roberta(config) else model, tokenizer)
-        language.name = name
-        if not language.is_roberta:
+        if is_plain_roberta(config):
+            model = loading.load_weights(name, loading.library().AutoModelForMaskedLM, config, optional="lm_head")
+            language = cls(Roberta.like(model.base_model), tokenizer)
+            if model.lm_head and config.tie_word_embeddings:
+                language.predictor_weights = model.lm_head.state_dict()
+        else:
+            language = cls(loading.load_weights(name, loading.library().AutoModel, config), tokenizer)
             fault = "a question's result must not depend on the padding in its batch"
             require_exact(name, language, language._ignores_padding, fault)
             if not language._calls_its_layers():
                 language.layers = ()
+        language.name, language.is_pretrained = name, True
         return language
 
     @classmethod
@@ -118,6 +124,18 @@ class MaskedLanguageModel(nn.Module):
     def forward(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
         """[B, L] to [B, L, D]. `lower` is the frozen layers' output, if that is stored."""
         return self._in_groups(self._run, ids, mask, *([] if lower is None else [lower]))
+
+    def advance_blanks(self, ids: Tensor, mask: Tensor, lower: Tensor | None, blanks: Tensor) -> Tensor:
+        """As `forward`, for RoBERTa. Above the frozen layers, only the token at each text's blank [B] goes on."""
+        words = self.lower(ids, mask) if lower is None else lower
+        return self.model.advance_one(words, mask, blanks, slice(self.frozen, None))
+
+    def word_vectors(self, words: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """The mean [words, D] of each word's tokens, as within a sentence, and whether it has only one [words]."""
+        table = self.model.embeddings.word_embeddings.weight.detach()
+        tokens = loading.tokenize(self.tokenizer, [f" {word}" for word in words])
+        vectors = torch.stack([table[ids or [self.tokenizer.mask_token_id]].mean(0) for ids in tokens])
+        return vectors, table.new_tensor([len(ids) == 1 for ids in tokens])
 
     def _run(self, ids: Tensor, mask: Tensor, lower: Tensor | None = None) -> Tensor:
         if self.is_roberta and lower is None:

@@ -4,6 +4,7 @@ Unlike the library's, it takes no seconds to import, never waits for the GPU, an
 """
 
 import math
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -86,6 +87,19 @@ class SelfAttention(nn.Module):
         mixed = F.scaled_dot_product_attention(query, keys, values, packing.mask[:, None, None], dropout)
         return packing.packed(mixed.transpose(1, 2).flatten(2))
 
+    def of_one(self, token: Tensor, words: Tensor, mask: Tensor) -> Tensor:
+        """What one token [B, D] draws from the words [B, L, D].
+
+        The key and value matrices meet its query and its mixture, and never each word. The keys' bias would cancel.
+        """
+        to_key, to_value = (layer.weight.unflatten(0, (self.heads, -1)) for layer in (self.key, self.value))
+        query = self.query(token).unflatten(-1, (self.heads, -1)).transpose(0, 1)  # [heads, B, D / heads]
+        sought = (query @ to_key).transpose(0, 1)  # [B, heads, D]
+        scores = sought @ words.mT / math.sqrt(query.shape[-1])  # [B, heads, L]
+        attention = scores.where(mask[:, None], -torch.inf).softmax(-1)
+        mixed = (attention @ words).transpose(0, 1)  # [heads, B, D]
+        return (mixed @ to_value.mT).transpose(0, 1).flatten(1) + self.value.bias
+
 
 class Output(nn.Module):
     def __init__(self, inputs: int, config: Any) -> None:
@@ -106,7 +120,13 @@ class Layer(nn.Module):
         self.output = Output(config.intermediate_size, config)
 
     def forward(self, rows: Tensor, packing: Packing) -> Tensor:
-        rows = self.attention["output"](self.attention["self"](rows, packing), rows)
+        return self._after_attention(self.attention["self"](rows, packing), rows)
+
+    def of_one(self, token: Tensor, words: Tensor, mask: Tensor) -> Tensor:
+        return self._after_attention(self.attention["self"].of_one(token, words, mask), token)  # type: ignore[operator]
+
+    def _after_attention(self, attended: Tensor, rows: Tensor) -> Tensor:
+        rows = self.attention["output"](attended, rows)
         return self.output(F.gelu(self.intermediate["dense"](rows)), rows)
 
 
@@ -135,3 +155,22 @@ class Roberta(nn.Module):
         for layer in self._layers[layers]:
             rows = layer(rows, packing)
         return packing.padded(rows)
+
+    def freeze_all_but_attention(self) -> None:
+        """The keys' bias is frozen too, since `advance_one` gives it no gradient."""
+        for name, weight in self.named_parameters():
+            if ".attention." not in name or name.endswith("key.bias"):
+                weight.requires_grad_(False)
+
+    def advance_one(self, words: Tensor, mask: Tensor, places: Tensor, layers: slice) -> Tensor:
+        """Only the token at each text's place [B] goes through these layers. It attends to the words as they came."""
+        index = places[:, None, None].expand(-1, 1, words.shape[-1])
+        token = words.gather(1, index)[:, 0]  # [B, D]
+        for layer in self._layers[layers]:
+            token = layer.of_one(token, words, mask)  # type: ignore[operator]
+        return words.scatter(1, index, token[:, None].to(words.dtype))
+
+
+def word_predictor(width: int) -> nn.Sequential:
+    """The part of RoBERTa's pretraining head before the word vectors. Its weights are not yet set."""
+    return nn.Sequential(OrderedDict(dense=Linear(width, width), gelu=nn.GELU(), layer_norm=nn.LayerNorm(width)))

@@ -12,8 +12,9 @@ from reelqa.common.records import Question
 from reelqa.common.settings import fraction, positive
 from reelqa.train.data.videos import Videos
 from reelqa.train.heads.config import LoopConfig
+from reelqa.train.heads.language.masked import MaskedLanguageModel
 
-ALL_BUT_THE_TOP = -1
+BY_THE_RECIPE = -1
 SMALLEST_BATCH = 4
 USUAL_ROWS = 16  # the paper's, and the fewest that are read of a kind whose length varies
 LONG_ROWS = 256  # the most that are read, unasked, of an extracted kind whose length varies
@@ -25,7 +26,7 @@ class VocabularyConfig(LoopConfig):
     not_inherited: ClassVar[tuple[str, ...]] = ("min_steps",)
 
     language_model: str = "FacebookAI/roberta-base"
-    frozen_layers: int = field(default=ALL_BUT_THE_TOP, metadata={"at least": -1})  # from the bottom
+    frozen_layers: int = field(default=BY_THE_RECIPE, metadata={"at least": -1})  # from the bottom
     max_tokens: int = positive(8192)  # the longest question, at a token a byte
     cloze: bool = True  # put a blank for the answer after the question, as in the language model's pretraining
     min_steps: int = 75  # an epoch's fewest steps: a small set gets smaller batches
@@ -41,8 +42,30 @@ class VocabularyConfig(LoopConfig):
         """In a batch. Else batch norm would take away what questions of one length have in common."""
         return False
 
+    @property
+    def after_blank(self) -> str:
+        """What ends a cloze."""
+        return ""
+
+    @property
+    def advances_only_blanks(self) -> bool:
+        """Whether the other tokens of a question stop at the last frozen layer."""
+        return False
+
+    def tuned_layers(self, questions: int) -> int:
+        """From the top, where `frozen_layers` leaves that to the recipe."""
+        return 1
+
+    def for_language(self, language: MaskedLanguageModel, questions: int, given: Collection[str]) -> Self:
+        """Settle what depends on the language model. Settings that have been through this stay as they are."""
+        config, name, depth = self, self.language_model, len(language.layers)
+        if self.frozen_layers == BY_THE_RECIPE:
+            config = replace(self, frozen_layers=max(depth - self.tuned_layers(questions), 0))
+        config = config.capped("frozen_layers", depth, f"the layers of {name}", given)
+        return config.capped("max_tokens", language.positions, f"the positions of {name}", given)
+
     def is_automatic(self, name: str) -> bool:
-        return name == "frozen_layers" and self.frozen_layers == ALL_BUT_THE_TOP
+        return name == "frozen_layers" and self.frozen_layers == BY_THE_RECIPE
 
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         rows = {kind: self._rows_to_read(kind, questions, videos) for kind in videos.specs}

@@ -5,7 +5,6 @@ A subclass adds its layers and `logits`. B is the batch, L the tokens, F the row
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -26,7 +25,7 @@ from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.heads.noise import question_seeds
 
 from .batches import QuestionBatches
-from .config import ALL_BUT_THE_TOP, USUAL_ROWS
+from .config import USUAL_ROWS
 from .inheriting import inherit
 
 ANSWERS = "answers.json"
@@ -68,6 +67,8 @@ class VocabularyHead(Head):
 
     def words(self, batch: Batch) -> Tensor:
         """[B, L, D]: the language model's state for each token."""
+        if self.config.advances_only_blanks:
+            return self.backbone.advance_blanks(batch["ids"], batch["mask"], batch.get("lower"), batch["blanks"])
         return self.backbone(batch["ids"], batch["mask"], batch.get("lower"))
 
     def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -112,12 +113,10 @@ class VocabularyHead(Head):
     def _prepared(
         cls, config: Any, start: TrainingStart, backbone: MaskedLanguageModel, counts: dict[str, int]
     ) -> Self:
-        name = config.language_model
-        if config.frozen_layers == ALL_BUT_THE_TOP:
-            config = replace(config, frozen_layers=max(len(backbone.layers) - 1, 0))
-        config = config.capped("frozen_layers", len(backbone.layers), f"the layers of {name}", start.given)
-        config = config.capped("max_tokens", backbone.positions, f"the positions of {name}", start.given)
+        config = config.for_language(backbone, len(start.questions), start.given)
         backbone.freeze(config.frozen_layers)
+        if config.advances_only_blanks:
+            backbone.model.freeze_all_but_attention()
         head = cls(config, backbone, start.videos.specs, counts).to(start.device)
         head.prepare(start.questions, start.videos)
         return head
@@ -140,8 +139,9 @@ class VocabularyHead(Head):
         start, ending = tokenizer.cls_token_id, [tokenizer.sep_token_id]
         if self.config.cloze:  # also evens out case and final punctuation, in which data sets and users differ
             texts = [text.lower().rstrip(" .?") for text in texts]
-            ending = [*tokenize(tokenizer, ["?"])[0], tokenizer.mask_token_id, *ending]
-        room = self.config.max_tokens - 1 - len(ending)
+            before, after = tokenize(tokenizer, ["?", self.config.after_blank])
+            ending = [*before, tokenizer.mask_token_id, *after, *ending]
+        room = max(self.config.max_tokens - 1 - len(ending), 1)
         words = tokenize(tokenizer, texts)
         return [(start, *ids[:room], *ending) for ids in words], [len(ids) > room for ids in words]
 
@@ -154,6 +154,8 @@ class VocabularyHead(Head):
         self, questions: Sequence[Question], videos: Videos, answers: Sequence[str], **columns: Tensor
     ) -> QuestionBatches:
         tokens, cut_short = self._tokens(questions)
+        blank = self.backbone.tokenizer.mask_token_id
+        columns["blanks"] = torch.tensor([ids.index(blank) if self.config.cloze else len(ids) - 2 for ids in tokens])
         return QuestionBatches(
             config=self.config,
             questions=questions,
