@@ -2,6 +2,8 @@
 
 import io
 import json
+import mmap
+import os
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -15,7 +17,6 @@ import xxhash
 
 from reelqa.common.files import check_format, digest, write_bytes
 
-from .mapping import map_file
 from .spec import DECODING, FORMAT
 
 # HDF5's user block. It says where the arrays lie, which HDF5 itself takes twenty times as long to tell.
@@ -82,6 +83,14 @@ def _layout_of(file: h5py.File) -> Layout:
     }
 
 
+def _map_file(path: Path) -> np.ndarray:
+    """Its bytes, read-only. No descriptor is kept, since some systems allow a process only 256."""
+    with open(path, "rb", buffering=0) as file:
+        if not os.fstat(file.fileno()).st_size:
+            return np.empty(0, np.uint8)
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ, trackfd=False), np.uint8)
+
+
 class Shard:
     """A shard's index. The rows stay on disk, mapped. Raises OSError where the system will not give the file."""
 
@@ -121,7 +130,7 @@ class Shard:
         if len(_mapped) > MAX_MAPPED and (oldest := _mapped.popleft()()):
             for name in MAPPED:
                 vars(oldest).pop(name, None)  # it is mapped again when it is next read
-        return map_file(self.path)
+        return _map_file(self.path)
 
     def _array(self, name: str) -> np.ndarray:
         shape, dtype, offset = self._layout["arrays"][name]
