@@ -115,9 +115,5 @@ def cpu_kernels() -> Iterator[None]:
     if _is_active.get():
         yield
         return
-    outer = _is_active.set(True)
-    try:
-        with CpuKernels():
-            yield
-    finally:
-        _is_active.reset(outer)
+    with _is_active.set(True), CpuKernels():
+        yield

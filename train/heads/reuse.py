@@ -24,11 +24,8 @@ _kept: ContextVar[Kept | None] = ContextVar("kept", default=None)
 
 @contextmanager
 def reusing_frozen_outputs() -> Iterator[None]:
-    outer = _kept.set(Kept())
-    try:
+    with _kept.set(Kept()):
         yield
-    finally:
-        _kept.reset(outer)
 
 
 def reused(key: Hashable | None, compute: Callable[[], list[Tensor]]) -> list[Tensor]:

@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ def bertscore(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list
     model.to(device).eval()
     scores: list[float] = []
     with progress("BERTScore", len(pairs), "answers") as advance:
-        for chunk in _batches(pairs, HELD_PAIRS):
+        for chunk in batched(pairs, HELD_PAIRS, strict=False):
             tokens = _embed(model, tokenizer, sorted({text for pair in chunk for text in pair}))
             f1 = torch.stack([_f1(tokens[prediction], tokens[reference]) for prediction, reference in chunk])
             scores += f1.nan_to_num(0.0).tolist()  # an empty text scores 0
@@ -56,7 +57,7 @@ def _embed(model: Any, tokenizer: Any, texts: Sequence[str]) -> dict[str, _Token
     for text in texts:
         by_length[len(ids[text])].append(text)
     embedded: dict[str, _Tokens] = {}
-    for batch in (batch for alike in by_length.values() for batch in _batches(alike)):
+    for batch in (batch for alike in by_length.values() for batch in batched(alike, BATCH, strict=False)):
         inputs = torch.tensor([ids[text] for text in batch], device=model.device)  # [B, L]
         vectors = torch.nn.functional.normalize(model(inputs).last_hidden_state, dim=-1)
         counted = (inputs != tokenizer.cls_token_id) & (inputs != tokenizer.sep_token_id)
@@ -80,7 +81,7 @@ def bleurt(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list[fl
     limit = min(MAX_TOKENS, model.config.max_position_embeddings)
     scores: dict[Pair, float] = {}
     with progress("BLEURT", len(pairs), "answers") as advance:
-        for batch in _batches(sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))):
+        for batch in batched(sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1])), BATCH, strict=False):
             inputs = tokenizer(
                 [reference for _, reference in batch],
                 [prediction for prediction, _ in batch],
@@ -93,7 +94,3 @@ def bleurt(pairs: Sequence[Pair], checkpoint: str, device: str) -> tuple[list[fl
             scores.update(zip(batch, model(**inputs.to(device)).logits[:, 0].tolist(), strict=True))
             advance(len(batch))
     return [scores[pair] for pair in pairs], f"transformers {transformers.__version__}, {checkpoint}"
-
-
-def _batches[T](items: Sequence[T], size: int = BATCH) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))
