@@ -13,6 +13,7 @@ from reelqa.common.clip_files import find_clip
 from reelqa.common.datasets import reader_of, usual_folder, video_names
 from reelqa.common.datasets.videos import VideoNames, stem, without_extension
 from reelqa.common.errors import ReelError, first_few
+from reelqa.common.grouping import grouped
 from reelqa.common.limits import MAX_IMPORTED_VALUES
 from reelqa.common.records import SPAN_MARK, Clip, Dataset
 
@@ -115,10 +116,8 @@ def import_features(
 
 def _match_clips(manifest: Manifest, root: Path, names: Iterable[str], source: Path) -> tuple[Dataset, dict[str, str]]:
     """As `_match`, where a name may also be a span's, as `export` writes it."""
-    endings: dict[str, list[str]] = {}
-    for name in names:
-        video, mark, times = name.partition(SPAN_MARK)
-        endings.setdefault(video, []).append(mark + times)
+    parted = (name.partition(SPAN_MARK) for name in names)
+    endings = grouped((video, mark + times) for video, mark, times in parted)
     found, matched = _match(manifest, root, endings, source)
     named = {video + ending: name + ending for video, name in matched.items() for ending in endings[name]}
     known = {clip: name for clip, name in named.items() if clip in found.all_clips}
@@ -149,10 +148,7 @@ def _match(manifest: Manifest, root: Path, names: Iterable[str], source: Path) -
 def _pair(dataset: Dataset, names: Iterable[str], source: Path) -> dict[str, str]:
     """Each clip that some name means, with that name. Of several, it takes the one that its own path means."""
     clips = video_names(dataset)
-    meant: dict[str, list[str]] = {}
-    for name in names:
-        if video := clips.find(name, str(source)):
-            meant.setdefault(video, []).append(name)
+    meant = grouped((video, name) for name in names if (video := clips.find(name, str(source))))
     paired = {}
     for video, own in meant.items():
         closest = own[0] if len(own) == 1 else VideoNames({n: Clip(n, n) for n in own}).find(video, str(source))

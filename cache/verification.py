@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from reelqa.common.errors import first_few
+from reelqa.common.grouping import grouped
 
 from .advice import how_to_get
 from .feature_set import SET_ASIDE, FeatureSet, is_damaged_set, open_feature_sets
@@ -110,10 +111,8 @@ def _effect(manifest: Manifest, found: FeatureSet, names: list[str]) -> str:
 
 
 def _videos_by_key(manifest: Manifest, found: FeatureSet) -> dict[str, list[str]]:
-    videos: dict[str, list[str]] = {}
-    for video, key in manifest.keys(found.spec, manifest.all_clips, manifest.videos).items():
-        videos.setdefault(key, []).append(video)
-    return videos
+    keys = manifest.keys(found.spec, manifest.all_clips, manifest.videos)
+    return grouped((key, video) for video, key in keys.items())
 
 
 def _lost_from_format_1(manifest: Manifest, sets: list[FeatureSet]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from reelqa.common.errors import ReelError
+from reelqa.common.grouping import grouped
 from reelqa.common.limits import check_question
 from reelqa.common.records import FOLDER_FPS, Box, Clip, Person, Question, Subtitle
 
@@ -40,10 +41,7 @@ class DramaQa(Reader):
 
     @cached_property
     def scenes(self) -> dict[str, list[str]]:
-        scenes: dict[str, list[str]] = {}
-        for shot in sorted({*self.found, *self.known}):
-            scenes.setdefault(shot[:-5], []).append(shot)
-        return scenes
+        return grouped((shot[:-5], shot) for shot in sorted({*self.found, *self.known}))
 
     def read_file(self, path: str, split: str | None) -> list[Question]:
         file, questions = self.root / path, {}

@@ -8,6 +8,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from reelqa.common.errors import ReelError
+from reelqa.common.grouping import grouped
 
 LITTER = (".", "~$", "__MACOSX", "lost+found")
 
@@ -22,10 +23,7 @@ class FolderListing(dict[str, list[str]]):
 
     @cached_property
     def _links_to(self) -> dict[str, list[str]]:
-        links: dict[str, list[str]] = {}
-        for link, folder in self.links.items():
-            links.setdefault(folder, []).append(link)
-        return links
+        return grouped((folder, link) for link, folder in self.links.items())
 
     def names_of(self, folder: str) -> list[str]:
         """A listed folder's own name, then those that it has through one link."""
@@ -34,11 +32,8 @@ class FolderListing(dict[str, list[str]]):
 
     @cached_property
     def _by_last_part(self) -> dict[str, list[tuple[list[str], str]]]:
-        index: dict[str, list[tuple[list[str], str]]] = {}
-        for name in filter(None, [*self, *self.links]):
-            parts = _parts(name)
-            index.setdefault(parts[-1], []).append((parts, name))
-        return index
+        names = ((_parts(name), name) for name in (*self, *self.links) if name)
+        return grouped((parts[-1], (parts, name)) for parts, name in names)
 
     def direct_path(self, path: str) -> str:
         """A video's path as it is listed, where `path` reaches it through a link. Any other path stays as it is.

@@ -7,6 +7,7 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from reelqa.common.errors import ReelError, first_few
+from reelqa.common.grouping import grouped
 from reelqa.common.limits import MAX_OPTIONS, MAX_QUESTION_CHARS
 from reelqa.common.records import answer_key
 
@@ -121,9 +122,8 @@ class AnswerKey:
         """The option that each of one file's answers means."""
         readings = [mark.readings() for mark in marks]
         has_words = any(len(ways) == 1 for ways in readings)
-        groups: dict[tuple[str, ...], list[int]] = {}  # words, letters and numbers are each read in one way
-        for number, ways in enumerate(readings):
-            groups.setdefault(tuple(ways), []).append(number)
+        # Words, letters and numbers are each read in one way.
+        groups = grouped((tuple(ways), number) for number, ways in enumerate(readings))
         chosen = [""] * len(marks)
         for group in groups.values():
             way = self._way([marks[n] for n in group], [readings[n] for n in group], has_words)

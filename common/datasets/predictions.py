@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reelqa.common.errors import ReelError, first_few
+from reelqa.common.grouping import grouped
 from reelqa.common.progress import note
 from reelqa.common.records import SPLITS, Dataset, Question, answer_key, nearest_count
 
@@ -160,9 +161,8 @@ def _mismatch(where: str, given: str, question: Question, own: str) -> ReelError
 
 def _video_finder(dataset: Dataset) -> Callable[[str], set[str]]:
     """From a name to the set's videos that it may mean, whether or not their files are there."""
-    by_stem, reader = defaultdict(set), reader_of(dataset.name)
-    for video in {question.video for question in dataset.questions}:
-        by_stem[stem(video).casefold()].add(video)
+    videos, reader = {question.video for question in dataset.questions}, reader_of(dataset.name)
+    by_stem = grouped((stem(video).casefold(), video) for video in videos)
 
     @cache
     def find(name: str) -> set[str]:

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from reelqa.common.content import Contents, stamp
 from reelqa.common.errors import ReelError, first_few
+from reelqa.common.grouping import grouped
 from reelqa.common.records import SPLITS, Clip, Dataset, Question
 
 from .columns import Columns, unread_notes
@@ -97,10 +98,8 @@ class Reader:
     def recorded_splits(self, questions: list[Question], keys: Mapping[str, str]) -> dict[str, str]:
         """The split that each video had at an earlier reading. Its content counts for more than its name."""
         history = self.history
-        by_content: dict[str, set[str]] = {}
         current = [(seen, history.splits[video]) for video, seen in history.videos.items() if video in history.splits]
-        for seen, split in (*current, *history.replaced):
-            by_content.setdefault(seen.key, set()).add(split)
+        by_content = grouped((seen.key, split) for seen, split in (*current, *history.replaced))
         recorded, videos = {}, {question.video for question in questions}
         for video in videos:
             by_name = history.splits.get(video) or history.splits.get(self.finder.moved.get(video, ""))

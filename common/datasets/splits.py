@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from reelqa.common.errors import first_few
+from reelqa.common.grouping import grouped
 from reelqa.common.records import SPLITS, Question
 
 from .videos import stem
@@ -60,10 +61,8 @@ def hold_out(
 
 def _copies_together(videos: set[str], contents: Mapping[str, str]) -> list[list[str]]:
     """Groups of videos with equal content. The shortest name, which is likely the original's, comes first."""
-    groups: dict[str, list[str]] = {}
-    for video in sorted(videos, key=lambda video: (len(video), video)):
-        groups.setdefault(contents.get(video, video), []).append(video)
-    return list(groups.values())
+    in_order = sorted(videos, key=lambda video: (len(video), video))
+    return list(grouped((contents.get(video, video), video) for video in in_order).values())
 
 
 def _kept_splits(groups: list[list[str]], recorded: Mapping[str, str], wanted: tuple[str, ...]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from unicodedata import normalize
 
 from reelqa.common.errors import ReelError, first_few
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Clip
 
 from .files import Listing, files_ending
@@ -59,10 +60,7 @@ class VideoNames:
 
     @cached_property
     def _by_stem(self) -> dict[str, list[Clip]]:
-        index: dict[str, list[Clip]] = {}
-        for clip in self.clips.values():
-            index.setdefault(loose_stem(clip.id), []).append(clip)
-        return index
+        return grouped((loose_stem(clip.id), clip) for clip in self.clips.values())
 
     def candidates(self, name: str) -> list[Clip]:
         """The clips that fit a name best. Several mean that it is ambiguous."""

@@ -14,6 +14,7 @@ from reelqa.common.datasets.finder import VideoFinder
 from reelqa.common.datasets.videos import written_folder
 from reelqa.common.errors import ReelError, first_few
 from reelqa.common.files import is_readable, json_digest
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Dataset, Question
 
 from .videos import Videos
@@ -64,10 +65,7 @@ class Corpus:
 
     @cached_property
     def _old_places(self) -> dict[str, list[Path]]:
-        places: dict[str, list[Path]] = {}
-        for old, new in self.manifest.log.successors.items():
-            places.setdefault(new, []).append(self.dataset.root / old)
-        return places
+        return grouped((new, self.dataset.root / old) for old, new in self.manifest.log.successors.items())
 
     def find_video(self, name: str, where: str) -> str | None:
         """The id of the cached video that a name from outside the set means. A path must lead to the set's own file."""

@@ -1,6 +1,5 @@
 """What a run remembers of the data that it learned from, so that a score can say how much of it is not new."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -8,6 +7,7 @@ from statistics import fmean
 from typing import Self
 
 from reelqa.common.files import read_json, write_json
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Question
 
 from .training_data import TrainingData
@@ -33,9 +33,7 @@ class TrainingSet:
     def of_answers(cls, questions: Sequence[Question]) -> Self:
         """Only what baselines go by."""
         questions = [question for question in questions if not question.options]
-        by_type = defaultdict(list)
-        for question in questions:
-            by_type[question.type].append(question)
+        by_type = grouped((question.type, question) for question in questions)
         counts = [int(question.answer or 0) for question in questions if question.is_count]
         return cls(
             train_videos=[],

@@ -1,12 +1,12 @@
 """Any head's answers to questions of any form: open-ended, with options, or asking for a count."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from reelqa.common.errors import ReelError
+from reelqa.common.grouping import grouped
 from reelqa.common.records import COUNTS, Question, answer_key, in_fixed_order
 from reelqa.train.data.videos import Videos
 
@@ -16,9 +16,7 @@ from .base import Candidate, Head, Prediction
 def answer(head: Head, questions: Sequence[Question], videos: Videos, decoding: str | None) -> list[Prediction]:
     """The probabilities are the head's own, before calibration."""
     shown = [as_shown(head, question) for question in questions]
-    by_candidates = defaultdict(list)
-    for place, (_, candidates) in enumerate(shown):
-        by_candidates[candidates].append(place)
+    by_candidates = grouped((candidates, place) for place, (_, candidates) in enumerate(shown))
     made: dict[int, Prediction] = {}
     with ExitStack() as stack:
         if len(by_candidates) > 1:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from reelqa.common.files import json_digest
+from reelqa.common.grouping import grouped
 
 from .record import Run
 
@@ -33,9 +34,7 @@ def _family(run: Run, decoding: str | None) -> str:
 def seed_groups(runs: Sequence[Run], decoding: str | None) -> list[list[Run]]:
     """The groups in the order of their first runs, each in the order of its seeds."""
 
-    families: dict[str, list[Run]] = {}
-    for run in runs:
-        families.setdefault(_family(run, decoding), []).append(run)
+    families = grouped((_family(run, decoding), run) for run in runs)
     divided = {family for family, members in families.items() if _varies_within_a_seed(members)}
     groups: dict[str, list[Run]] = {}
     for run in runs:

@@ -1,7 +1,6 @@
 """The two metrics that need a pretrained model: BERTScore and BLEURT."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import batched
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from reelqa.common.errors import ReelError
+from reelqa.common.grouping import grouped
 from reelqa.common.progress import progress
 from reelqa.train.heads.language.loading import load_model
 
@@ -53,9 +53,7 @@ def _embed(model: Any, tokenizer: Any, texts: Sequence[str]) -> dict[str, _Token
     # RoBERTa knows a word by the space before it, so the first word gets one too.
     spaced = [f" {text.strip()}" if text.strip() else "" for text in texts]
     ids = dict(zip(texts, tokenizer(spaced, truncation=True, max_length=MAX_TOKENS).input_ids, strict=True))
-    by_length = defaultdict(list)
-    for text in texts:
-        by_length[len(ids[text])].append(text)
+    by_length = grouped((len(ids[text]), text) for text in texts)
     embedded: dict[str, _Tokens] = {}
     for batch in (batch for alike in by_length.values() for batch in batched(alike, BATCH, strict=False)):
         inputs = torch.tensor([ids[text] for text in batch], device=model.device)  # [B, L]

@@ -1,12 +1,12 @@
 """From predictions to the figures in metrics.json. Scores are in percent."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from reelqa.common.errors import ReelError
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Question, answer_key, is_correct, word_f1
 from reelqa.train.data.corpus import Corpus
 from reelqa.train.data.training_set import TrainingSet
@@ -57,11 +57,8 @@ def score(
         bounds = interval(own, [videos[index] for index in indices])[1:]
         return {"accuracy": _percent(own), "interval": bounds, "questions": len(indices), **extra}
 
-    def grouped(names: Sequence[Sequence[str]]) -> dict[str, Any]:
-        groups = defaultdict(list)
-        for index, own in enumerate(names):
-            for name in own:
-                groups[name].append(index)
+    def by_group(names: Sequence[Sequence[str]]) -> dict[str, Any]:
+        groups = grouped((name, index) for index, own in enumerate(names) for name in own)
         return {name: summary(groups[name]) for name in sorted(groups, key=lambda name: (-len(groups[name]), name))}
 
     videos = [question.video for question in questions]
@@ -75,8 +72,8 @@ def score(
         "shortened": sum(prediction.shortened for prediction in made),
         "calibration_error": calibration_error([p.candidates[0].probability for p in made], correct[answered].tolist()),
         "baselines": _baselines(questions, {name: hits(said) for name, said in guesses.items()}),
-        "by_type": grouped(names["by_type"]),
-        "by_level": dict(sorted(grouped(names["by_level"]).items())),
+        "by_type": by_group(names["by_type"]),
+        "by_level": dict(sorted(by_group(names["by_level"]).items())),
     }
     if vocabulary is not None:
         known = set(map(answer_key, vocabulary))

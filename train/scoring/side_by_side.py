@@ -1,6 +1,5 @@
 """From each run's results to the rows of a comparison: one for each model, which is the mean of its seeds."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from reelqa.common.grouping import grouped
 from reelqa.train.runs.labels import Label
 
 from .bootstrap import Interval, interval, paired_interval
@@ -69,9 +69,7 @@ class Model:
     @cached_property
     def by_seed(self) -> dict[int | None, np.ndarray]:
         """Runs of one seed, such as copies, count as one."""
-        repeats = defaultdict(list)
-        for result in self.results:
-            repeats[result.seed].append(result.scores)
+        repeats = grouped((result.seed, result.scores) for result in self.results)
         return {seed: np.mean(scores, 0) for seed, scores in repeats.items()}
 
     @cached_property

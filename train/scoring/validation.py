@@ -1,11 +1,11 @@
 """Scoring a head on val after each epoch: what the best epoch is chosen by, and what calibrates it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean, pvariance
 from typing import Any, NamedTuple
 
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Question
 from reelqa.common.signals import Stopped, StopRequest
 from reelqa.train.data.training_data import TrainingData
@@ -79,7 +79,6 @@ def standard_error(sets: Sequence[Sequence[float]]) -> float:
 
 def fit_calibrations(questions: Sequence[Question], guesses: Sequence[Guess]) -> dict[str, Calibration]:
     """One for each form of question."""
-    by_form = defaultdict(list)
-    for question, guess in zip(questions, guesses, strict=True):
-        by_form[question.form].append((guess.probability, question.accepts(guess.answer)))
+    answered = zip(questions, guesses, strict=True)
+    by_form = grouped((q.form, (guess.probability, q.accepts(guess.answer))) for q, guess in answered)
     return {form: Calibration.fit(*zip(*pairs, strict=True)) for form, pairs in by_form.items()}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from reelqa.common.grouping import grouped
 from reelqa.train.data.batching import UNLIMITED, bucketed, cut, padded
 from reelqa.train.data.videos import Videos
 from reelqa.train.heads.base import FEATURES, Batch, Examples
@@ -50,9 +51,8 @@ class StoryBatches(Examples):
     few_shapes: bool  # round sizes up, so that most batches have a CUDA graph
 
     def steps(self, random: np.random.Generator) -> list[list[list[Prompt]]]:
-        by_context: dict[int, list[Prompt]] = {}
-        for index in random.permutation(len(self.prompts)).tolist():
-            by_context.setdefault(id(self.prompts[index].context), []).append(self.prompts[index])
+        shuffled = (self.prompts[index] for index in random.permutation(len(self.prompts)).tolist())
+        by_context = grouped((id(prompt.context), prompt) for prompt in shuffled)
         size = min(self.per_row, self.batch_size)
         rows = [group[start : start + size] for group in by_context.values() for start in range(0, len(group), size)]
         rows_per_step = round(self.batch_size * len(rows) / len(self.prompts))
