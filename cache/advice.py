@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -21,12 +21,17 @@ def command(cache: Path, *words: object) -> str:
     return shlex.join(map(str, ["reelqa", *words, *elsewhere, *plugin_options()]))
 
 
+def flags(options: Mapping[str, object]) -> list[object]:
+    """A command's words for those options that have a value. True is a flag that stands alone."""
+    return [word for flag, value in options.items() if value for word in (flag, value) if word is not True]
+
+
 def extract_command(
     cache: Path, dataset: str, root: Path | None = None, features: Sequence[str] = (), like: Path | None = None
 ) -> str:
     """`features` are kinds, or the ids of sets in this cache. `like` is a run."""
     options = {"--dataset": dataset, "--data": root, "--features": ",".join(features), "--like": like}
-    return command(cache, "extract", *(word for name, value in options.items() if value for word in (name, value)))
+    return command(cache, "extract", *flags(options))
 
 
 def plugin_reminder(specs: Sequence[FeatureSpec]) -> str:

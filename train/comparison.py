@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
-from reelqa.cache.advice import command
+from reelqa.cache.advice import command, flags
 from reelqa.common.errors import ReelError
 from reelqa.common.files import write_bytes
 from reelqa.common.progress import note
@@ -273,8 +273,5 @@ class SharedQuestions:
 
     def _command(self, dataset: str) -> str:
         options = {"--dataset": dataset, "--split": self.split, "--decoding": self.decoding}
-        words = ["compare", *(str(run.folder) for run in self.runs)]
-        words += [str(word) for option, value in options.items() if value for word in (option, value)]
-        if self.skip_missing:
-            words.append("--skip-missing")
-        return command(self.cache.path, *words)
+        words = flags({**options, "--skip-missing": self.skip_missing})
+        return command(self.cache.path, "compare", *(run.folder for run in self.runs), *words)

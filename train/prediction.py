@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
+from reelqa.cache.advice import flags
 from reelqa.common.datasets.questions import read_to_answer
 from reelqa.common.errors import ReelError
 from reelqa.common.files import write_bytes
@@ -62,10 +63,7 @@ def predict(
         if not (asked := corpus.dataset.split(split or "")):
             raise ReelError(f"{corpus.dataset.name} has no {split} questions")
     else:
-        options = [
-            word for flag, value in (("--out", out), ("--decoding", decoding)) if value for word in (flag, value)
-        ]
-        videos = AskedVideos(corpus, Path(questions), run.folder, options)
+        videos = AskedVideos(corpus, Path(questions), run.folder, flags({"--out": out, "--decoding": decoding}))
         written, rows = read_to_answer(Path(questions), videos.find, run.forms)
         is_count = any(question.is_count for question in corpus.dataset.questions)
         asked = [run.as_asked(corpus.with_shots(question)._replace(is_count=is_count)) for question in written]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reelqa.cache import FeatureCache
-from reelqa.cache.advice import command
+from reelqa.cache.advice import command, flags
 from reelqa.cache.naming import sets_named
 from reelqa.cache.spec import RUN_RECORD
 from reelqa.common.errors import ReelError
@@ -65,18 +65,12 @@ def resumed_config(run: Run, given: Mapping[str, Any], cache: FeatureCache) -> A
 
 def _command(run: Run, config: Any, cache: FeatureCache) -> str:
     """What trains a new run like this one, with these settings."""
-    words = ["train", "--head", run.head, "--recipe", run.recipe, "--dataset", ",".join(run.datasets)]
-    if run.began_from:
-        words += ["--from", run.began_from["folder"]]
-    if run.folds:
-        words += ["--folds", str(run.folds)]
-    if run.features:
-        words += ["--features", ",".join(spec.id for spec in run.features)]
+    origin, features = run.began_from and run.began_from["folder"], ",".join(spec.id for spec in run.features)
+    words = flags({"--head": run.head, "--recipe": run.recipe, "--dataset": ",".join(run.datasets)})
+    words += flags({"--from": origin, "--folds": run.folds, "--features": features})
     usual = run.head_class.recipes[run.recipe]
     for name, value in asdict(config).items():
         is_needed = value != getattr(usual, name) or name in config.adaptive
         if is_needed and name not in (*config.unused(), *config.derived):
             words += ["--set", f"{name}={value}"]
-    if run.skip_missing:
-        words.append("--skip-missing")
-    return command(cache.path, *words)
+    return command(cache.path, "train", *words, *flags({"--skip-missing": run.skip_missing}))
