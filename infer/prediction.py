@@ -9,7 +9,7 @@ from reelqa.cache import FeatureCache
 from reelqa.common.datasets import reader_of
 from reelqa.common.datasets.folders import FolderListing, list_folder
 from reelqa.common.datasets.questions import read_to_answer
-from reelqa.common.datasets.side_files import SideFiles
+from reelqa.common.datasets.side_files import with_side_files
 from reelqa.common.datasets.videos import VideoNames, list_clips
 from reelqa.common.errors import ReelError
 from reelqa.common.progress import note
@@ -18,7 +18,6 @@ from reelqa.extract.pipeline.loose_videos import extract_loose
 from reelqa.train import Run
 from reelqa.train.answer_files import writer_for
 from reelqa.train.data.videos import SIDE_INPUTS, Videos
-from reelqa.train.heads import Head
 from reelqa.train.prediction import Asked, answer_and_write
 
 SKIP = "Or answer the other questions with --skip-missing."
@@ -64,10 +63,8 @@ def predict(
     asked = list(map(run.as_asked, written))
     head = run.load(device)
     clips = {question.video: found[question.video] for question in asked if question.video in found}
-    data = Dataset(
-        name="", root=folder, clips=_with_side_files(head, folder, listing, clips), questions=asked, sources=[]
-    )
-
+    clips = with_side_files(clips.values(), folder, listing, {SIDE_INPUTS[name] for name in head.side_inputs})
+    data = Dataset(name="", root=folder, clips=clips, questions=asked, sources=[])
     extracted = extract_loose(data, run.features, head.config.rows_by_kind, FeatureCache(cache), device)
     if extracted.summary.failed and not skip_missing:
         raise ReelError(
@@ -99,15 +96,3 @@ def _finder(
         return video
 
     return find
-
-
-def _with_side_files(head: Head, folder: Path, listing: FolderListing, clips: dict[str, Clip]) -> dict[str, Clip]:
-    """The subtitles and people that the run reads. A faulty file stops it, as it does `ask`."""
-    side_files = SideFiles(folder, listing)
-    fields = {SIDE_INPUTS[name] for name in head.side_inputs}
-    clips = {id: side_files.add_to(clip, fields) for id, clip in clips.items()}
-    if side_files.failures:
-        raise next(iter(side_files.failures.values()))
-    for text in side_files.notes():
-        note(text)
-    return clips

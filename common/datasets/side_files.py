@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
@@ -136,10 +136,17 @@ def clip_beside(path: Path, fields: Collection[str] = FIELDS) -> Clip:
         names = sorted(os.listdir(path.parent))
     except OSError as error:
         raise ReelError(f"{path}: {error.strerror}") from None
-    side_files = SideFiles(path.parent, {"": names, f"{path.name}/": []})  # a video, whatever its name ends in
-    clip = side_files.add_to(Clip(normalize("NFC", without_extension(path.name)), path.name), fields)
+    listing = {"": names, f"{path.name}/": []}  # a video, whatever its name ends in
+    clip = Clip(normalize("NFC", without_extension(path.name)), path.name)
+    return with_side_files([clip], path.parent, listing, fields)[clip.id]
+
+
+def with_side_files(clips: Iterable[Clip], root: Path, listing: Listing, fields: Collection[str]) -> dict[str, Clip]:
+    """By id. These are about to be asked about, so a faulty file is refused, and not left out."""
+    side_files = SideFiles(root, listing)
+    by_id = {clip.id: side_files.add_to(clip, fields) for clip in clips}
     if side_files.failures:
         raise next(iter(side_files.failures.values()))
     for text in side_files.notes():
         note(text)
-    return clip
+    return by_id
