@@ -1,9 +1,8 @@
 """The folder that a manifest describes: where it is now, and whether it has changed since."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +10,8 @@ from reelqa.common.content import stamp
 from reelqa.common.datasets.side_files import SIDE_SUFFIXES
 from reelqa.common.files import file_digest, json_digest
 from reelqa.common.records import Seen
+
+from .description import Description
 
 WITNESSES = 50  # videos looked at to tell a moved folder from a new one
 
@@ -25,20 +26,16 @@ def folder_id(root: Path, first_root: str | None = None) -> str | None:
     return json_digest([first_root or str(root.resolve()), root.stat().st_ino])[:8]
 
 
-@dataclass(frozen=True, kw_only=True)
 class DataFolder:
-    id: str
-    first_root: str  # where it stood when it got its id
-    recorded_root: Path
-    sources: Mapping[str, str]  # the hash of each file that was read
+    def __init__(self, id: str, described: Description) -> None:
+        self.id, self.recorded_root = id, Path(described.root)
+        self.first_root, self.sources = described.first_root, described.sources
 
     def is_at(self, root: Path) -> bool:
         return folder_id(root, self.first_root) == self.id
 
-    def has_moved_to(self, root: Path, videos: Iterable[Seen]) -> bool:
-        """A moved folder keeps its inode. But a new one may get a deleted one's, so some file must agree too."""
-        if not self.is_at(root):
-            return False
+    def agrees_with(self, root: Path, videos: Iterable[Seen]) -> bool:
+        """For a root that it `is_at`. A new folder may get a deleted one's inode, so some file must agree too."""
         if root.resolve() == self.recorded_root:
             return True
         for seen in islice(videos, WITNESSES):

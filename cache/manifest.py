@@ -124,20 +124,13 @@ class Manifest:
 
     @cached_property
     def data_folder(self) -> DataFolder:
-        described = self.description
-        return DataFolder(
-            id=self.folder.name,
-            first_root=described.first_root,
-            recorded_root=Path(described.root),
-            sources=described.sources,
-        )
+        return DataFolder(self.folder.name, self.description)
 
     def has_moved_to(self, root: Path) -> bool:
-        return (
-            not self.fault
-            and self.data_folder.is_at(root)
-            and self.data_folder.has_moved_to(root, self.videos.values())
-        )
+        """A moved folder keeps its inode."""
+        if self.fault or not self.data_folder.is_at(root):
+            return False
+        return self.data_folder.agrees_with(root, self.videos.values())
 
     @cached_property
     def root(self) -> Path:
