@@ -33,32 +33,26 @@ class StoredArray(NamedTuple):
 
 @contextmanager
 def open_arrays(source: Path) -> Iterator[dict[str, StoredArray]]:
+    suffix = source.suffix.lower()
     try:
-        with _open(source) as arrays:
-            yield arrays
+        if source.is_dir():
+            files = {path.relative_to(source).as_posix()[:-4]: path for path in source.rglob("[!.]*.npy")}
+            yield {name: _npy(partial(io.FileIO, path)) for name, path in files.items()}
+        elif suffix == ".npz":
+            with zipfile.ZipFile(source) as archive:
+                members = (name for name in archive.namelist() if name.endswith(".npy"))
+                yield {name[:-4]: _npy(partial(archive.open, name)) for name in members}
+        elif suffix in HDF5:
+            with h5py.File(source, "r", locking=False) as file:
+                yield _hdf5_arrays(file)
+        elif suffix in TORCH:
+            yield _tensors(source)
+        else:
+            raise ReelError(f"{source}: give a .npz, .h5 or .pth file, or a folder of .npy files")
     except ReelError:
         raise
     except Exception as error:  # each format's library has errors of its own for a damaged or unsafe file
         raise ReelError(f"cannot read {source} as arrays by video id: {first_line(error)}") from error
-
-
-@contextmanager
-def _open(source: Path) -> Iterator[dict[str, StoredArray]]:
-    suffix = source.suffix.lower()
-    if source.is_dir():
-        files = {path.relative_to(source).as_posix()[:-4]: path for path in source.rglob("[!.]*.npy")}
-        yield {name: _npy(partial(io.FileIO, path)) for name, path in files.items()}
-    elif suffix == ".npz":
-        with zipfile.ZipFile(source) as archive:
-            members = (name for name in archive.namelist() if name.endswith(".npy"))
-            yield {name[:-4]: _npy(partial(archive.open, name)) for name in members}
-    elif suffix in HDF5:
-        with h5py.File(source, "r", locking=False) as file:
-            yield _hdf5_arrays(file)
-    elif suffix in TORCH:
-        yield _tensors(source)
-    else:
-        raise ReelError(f"{source}: give a .npz, .h5 or .pth file, or a folder of .npy files")
 
 
 def _npy(open_file: Callable[[], IO[bytes]]) -> StoredArray:

@@ -32,9 +32,9 @@ def draw_clip(path: Path, shape: str, first: str, last: str, chance: random.Rand
         container.mux(stream.encode())
 
 
-def draw_set(root: Path, seed: int = 0) -> None:
+def draw_set(root: Path) -> None:
     """Write clips and train.csv, val.csv and test.csv. Only frame order tells the first colour from the last."""
-    chance = random.Random(seed)
+    chance = random.Random(0)
     kinds = [(shape, *colours) for shape in SHAPES for colours in itertools.permutations(COLOURS, 2)]
     for split, count in SPLITS.items():
         chance.shuffle(kinds)

@@ -1,5 +1,6 @@
 """What makes a trained run a finished one: its calibration, its frozen weights and its record."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from .heads import HEADS, Head
 from .runs.frozen import store_frozen
 from .runs.plugin_head import repeatable_witness
 from .runs.record import Run
-from .scoring.cross_validation import CrossValidation, remove_finished_folds
+from .scoring.cross_validation import FINISHED_FOLDS, CrossValidation
 from .scoring.validation import Validation
 
 Validator = Validation | CrossValidation
@@ -33,7 +34,7 @@ def finish(run: Run, head: Head, history: list[dict[str, Any]], validator: Valid
         other_calibrations=calibrations,
         frozen=store_frozen(unchanged, run.folder, cache) if unchanged else None,
     )
-    remove_finished_folds(run.folder)
+    shutil.rmtree(run.folder / FINISHED_FOLDS, ignore_errors=True)
     for leftover in (run.folder / CHECKPOINT, *run.folder.glob(f".*{TEMPORARY}*")):
         leftover.unlink(missing_ok=True)
     if HEADS.is_built_in(run.head):

@@ -87,7 +87,7 @@ def train(
             plan = Plan(earlier.head, earlier.recipe, config, _resumed_data(earlier, request, store))
         else:
             plan = plan_run(request, store)
-        log = _tensorboard() if tensorboard else None
+        log = _tensorboard() if tensorboard else lambda folder, entry: None
 
         own_folder = on_first(lambda: _claim(folder, plan.label, earlier, held))
         model = _new_head(plan, request, where, plan.data, resumed=earlier.folder if earlier else None)
@@ -232,13 +232,9 @@ def _validator(
 
 
 def _complete(
-    run: Run, model: Head, examples: Examples, validate: Validator, cache: Path, log: Log | None, stop: StopRequest
+    run: Run, model: Head, examples: Examples, validate: Validator, cache: Path, log: Log, stop: StopRequest
 ) -> Run:
-    def log_epoch(entry: dict[str, Any]) -> None:
-        if log:
-            log(run.folder, entry)
-
-    loop = TrainingLoop(model, examples, validate, run.folder, log_epoch, stop)
+    loop = TrainingLoop(model, examples, validate, run.folder, partial(log, run.folder), stop)
     history = loop.run(validate.margin if run.began_from else None)
     if (best := best_epoch(history)["epoch"]) not in validate.guesses:  # it came before a resume
         model.load_state_dict(load_tensors(run.folder / WEIGHTS), strict=False)

@@ -22,7 +22,7 @@ from .summary import Summary
 
 
 class Extracted(NamedTuple):
-    rows: dict[str, Callable[[str], Rows]]  # by kind, then by clip id
+    rows: Mapping[str, Callable[[str], Rows]]  # by kind, then by clip id
     clips: set[str]  # that have every kind
     summary: Summary
 
@@ -48,7 +48,7 @@ def extract_loose(
             own, shared = (Features(store.feature_set(kind.spec), keys) for store in (apart, cache))
             rows[kind.spec.kind] = partial(_rows, own, shared)
             clips = {clip for clip in clips if clip in own or clip in shared}
-    return Extracted(dict(rows), clips, summary)
+    return Extracted(rows, clips, summary)
 
 
 def _rows(own: Features, shared: Features, clip: str) -> Rows:

@@ -3,9 +3,7 @@
 No fold chooses its own epoch or calibration: the other folds' answers do. All of them choose for the run's own model.
 """
 
-import shutil
 from collections.abc import Callable, Collection, Sequence, Set
-from pathlib import Path
 
 from reelqa.common.errors import ReelError
 from reelqa.common.files import json_digest, read_json, write_json
@@ -126,10 +124,6 @@ def _key(corpus: Corpus, question: Question) -> str:
     features = [found.stored[clip] for clip in question.clip_ids for found in corpus.features]
     shown = sorted(corpus.fingerprints(question)), question.span, features
     return json_digest([shown, question.text, sorted(map(answer_key, question.options))])
-
-
-def remove_finished_folds(run: Path) -> None:
-    shutil.rmtree(run / FINISHED_FOLDS, ignore_errors=True)
 
 
 def held_out_predictions(run: Run, corpus: Corpus) -> Sequence[Prediction] | None:

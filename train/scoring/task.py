@@ -69,10 +69,6 @@ class EvalTask:
         return sorted(_asked(question_row(question) | answer_row(question)) for question in self.questions)
 
     @cached_property
-    def has_training_questions(self) -> bool:
-        return self.corpus.questions_digest() == self.run.questions_digest
-
-    @cached_property
     def data_digest(self) -> str:
         """Covers the questions and all that the run reads of their videos."""
         usable = filter(self.corpus.has_features, self.questions)
@@ -117,11 +113,12 @@ class EvalTask:
         for stem in itertools.chain([self.split] if self._is_own_set else [], plain[:1], _numbered(plain[1])):
             yield self.run.folder / folder_name(stem, self.decoding)
 
-    @property
+    @cached_property
     def _is_own_set(self) -> bool:
         """Another cache, or a folder that has moved, holds it under the same name and another id."""
         same_name = self.corpus.manifest.name == self.run.dataset.partition("@")[0]
-        return self.corpus.manifest.ref == self.run.dataset or (same_name and self.has_training_questions)
+        is_same = self.corpus.manifest.ref == self.run.dataset
+        return is_same or (same_name and self.corpus.questions_digest() == self.run.questions_digest)
 
     def _may_replace(self, folder: Path) -> bool:
         if (stored := read_metrics(folder)) is None:
