@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import open_clip
@@ -44,11 +43,7 @@ def image_model(architecture: Mapping[str, Any], weights: Path) -> Any:
     """A model that can only `encode_image`."""
     text_towers = {key: SMALLEST_TEXT_TOWER for key in ("text_cfg", "multimodal_cfg") if key in architecture}
     model = _create({**architecture, **text_towers}, separate_text=True)
-    # open_clip 4.2 fits the weights' text positions to the model's, even where it has no text tower to load them into.
-    width = architecture.get(text_key(architecture), {}).get("width", open_clip.CLIPTextCfg.width)
-    del model.text
-    model.text = SimpleNamespace(positional_embedding=torch.empty(1, width))
-    return _load(model, weights, without=CAPTION_PARTS)
+    return _load(model, weights, without=("text", *CAPTION_PARTS))
 
 
 def text_model(architecture: Mapping[str, Any], weights: Path) -> Any:

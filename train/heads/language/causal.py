@@ -3,7 +3,6 @@
 B is the batch, L the positions, D the width.
 """
 
-import inspect
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -35,8 +34,6 @@ class CausalLanguageModel(nn.Module):
         self.model, self.tokenizer = model, tokenizer
         self.width: int = model.get_input_embeddings().weight.shape[1]
         self.is_gpt2 = model.config.model_type == "gpt2"
-        # Later releases of transformers have another name for it.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
     @classmethod
     def from_pretrained(cls, name: str) -> Self:
@@ -111,7 +108,7 @@ class CausalLanguageModel(nn.Module):
         # As a bias in the compute type, the mask suits every kind of attention, and is converted only once.
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else embedded.dtype
         bias = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
-        inputs = {"inputs_embeds": embedded, "position_ids": positions, "attention_mask": bias, self._cache_name: cache}
+        inputs = {"inputs_embeds": embedded, "position_ids": positions, "attention_mask": bias, "cache": cache}
         return self._logits(places, **inputs, use_cache=cache is not None).float().log_softmax(-1)
 
     def _logits(self, places: Tensor | None, **inputs: Any) -> Tensor:
