@@ -62,8 +62,9 @@ def predict(
     written, rows = read_to_answer(Path(questions), find, run.forms)
     asked = list(map(run.as_asked, written))
     head = run.load(device)
-    clips = {question.video: found[question.video] for question in asked if question.video in found}
-    clips = with_side_files(clips.values(), folder, listing, {SIDE_INPUTS[name] for name in head.side_inputs})
+    named = dict.fromkeys(question.video for question in asked if question.video in found)
+    fields = {SIDE_INPUTS[name] for name in head.side_inputs}
+    clips = with_side_files((found[video] for video in named), folder, listing, fields)
     data = Dataset(name="", root=folder, clips=clips, questions=asked, sources=[])
     extracted = extract_loose(data, run.features, head.config.rows_by_kind, FeatureCache(cache), device)
     if extracted.summary.failed and not skip_missing:
