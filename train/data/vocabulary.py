@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Question, answer_key, normalise_answer
 
 
@@ -28,10 +29,8 @@ def extended(counts: Mapping[str, int], more: Mapping[str, int]) -> dict[str, in
 
 def share_of_lone_answers(questions: Sequence[Question]) -> float:
     """Of the questions, those whose answer no other video has. About as many of a new video's answers will be new."""
-    keys, videos = [answer_key(question.answer or "") for question in questions], defaultdict(set)
-    for key, question in zip(keys, questions, strict=True):
-        videos[key].add(question.clip_ids)
-    return sum(len(videos[key]) == 1 for key in keys) / max(len(keys), 1)
+    by_answer = grouped((answer_key(question.answer or ""), question.clip_ids) for question in questions)
+    return sum(len(videos) for videos in by_answer.values() if len(set(videos)) == 1) / max(len(questions), 1)
 
 
 def _commonest_first(counts: Mapping[str, int]) -> list[tuple[str, int]]:

@@ -1,6 +1,5 @@
 """Questions with their options as tensors. A batch holds questions with equally many, so none needs padding."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from reelqa.common.grouping import grouped
 from reelqa.common.records import Question, answer_key
 from reelqa.train.data.batching import bucketed, cut
 from reelqa.train.heads.base import Batch, Examples
@@ -26,9 +26,7 @@ class Pairs(NamedTuple):
 
 def by_number_of_options(questions: Sequence[Question]) -> dict[int, list[int]]:
     """The questions' places."""
-    groups = defaultdict(list)
-    for place, question in enumerate(questions):
-        groups[len(question.options)].append(place)
+    groups = grouped((len(question.options), place) for place, question in enumerate(questions))
     return dict(sorted(groups.items()))
 
 
