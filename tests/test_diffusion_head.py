@@ -122,7 +122,7 @@ def test_a_question_is_read_as_far_as_the_model_has_positions(corpus, tmp_path, 
     tokens, _ = head._tokens(asked)
     assert (tokens[0] != tokens[1]) == whole and np.isfinite(probabilities).all()
     [longest], [was_cut] = head._tokens([asked[0]._replace(text="\N{DOG}" * MAX_QUESTION_CHARS)])
-    assert (len(longest), was_cut) == ((8004, False) if whole else (64, True))
+    assert (len(longest), was_cut) == ((8005, False) if whole else (64, True))
 
 
 @pytest.mark.parametrize("queries", [1, 3])

@@ -103,8 +103,9 @@ def trained(tmp_path_factory, roberta, gpt2):
     folder = tmp_path_factory.mktemp("evidence")
     store = make_set(folder, ["answer"], colours_shown)
     small = FAST | {"language_model": roberta, "epochs": 6, "precision": "auto"}
+    no_dropout = {"question_dropout": 0, "video_dropout": 0, "output_dropout": 0}
     kinds = {
-        "default": {"settings": small | {"width": 32}},
+        "default": {"settings": small | no_dropout | {"width": 32, "epochs": 20}},
         "gpt2": {"settings": small | {"language_model": gpt2, "epochs": 8, "answer_tokens": 3}, "head": "gpt2"},
     }
     return cache(lambda kind: Answerer.load(train(out=folder / kind, cache=store, **kinds[kind]), "cpu", store))

@@ -175,7 +175,7 @@ def test_what_is_frozen_is_computed_once_and_changes_no_weight(small, clip_model
     compare(done.runs)
     assert calls == once + once and once["lower"]
     assert len({(run.folder / "test/predictions.jsonl").read_text() for run in (alone, done.runs[-1])}) == 1
-    deeper = sweep(grid={"frozen_layers": [2, 1]}, seeds=[1], settings=settings | {"alpha": 0.5})
+    deeper = sweep(grid={"frozen_layers": [2, 1]}, seeds=[1], settings=settings | {"alpha": 0.5, "blank_only": True})
     assert_same(deeper.runs[-1], alone)
 
 

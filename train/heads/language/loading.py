@@ -99,7 +99,7 @@ def load_weights(name: str, auto_class: Any, config: Any, all_layers: bool = Tru
     if report["missing_keys"] and optional != "pooler":
         setattr(model, optional, None)
     if report["mismatched_keys"]:
-        key, found, wanted = min(report["mismatched_keys"])
+        key, found, wanted = max(report["mismatched_keys"])
         raise ReelError(f"{name} has {key} of shape {list(found)}, where its config.json needs {list(wanted)}")
     if all_layers and (surplus := _surplus_layers(model, report["unexpected_keys"])):
         raise ReelError(f"{name} has weights for {min(surplus)}, which its config.json has no place for")
