@@ -3,10 +3,12 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny_backbones import clip_spec
 from tiny_language import make_masked, make_roberta
 from toy import FAST, make_toy, store, write_questions
@@ -18,7 +20,7 @@ from reelqa.common.records import Question
 from reelqa.train import Run, evaluate, train
 from reelqa.train.data.videos import Videos
 from reelqa.train.data.vocabulary import words_by_video
-from reelqa.train.heads import TrainingStart
+from reelqa.train.heads import HEADS, TrainingStart
 from reelqa.train.heads.diffusion.head import DiffusionHead
 from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.migration import EARLIER_DEFAULT_RECIPE
@@ -52,6 +54,7 @@ def questions_of(*rows):
 
 def settled(questions, model, **given):
     config = DiffusionHead.recipes["default"].updated({"language_model": str(model), **given})
+    config = config.for_dataset(SimpleNamespace(questions=questions), given)
     config = DiffusionHead.sized(config, questions, VIDEOS, given)
     return config.for_language(MaskedLanguageModel.from_pretrained(str(model)), len(questions), given)
 
@@ -122,14 +125,14 @@ def test_layers_follow_the_size_and_the_form_and_a_users_choice_is_of_whole_laye
         config = settled(questions, deep, **given)
         again = config.for_language(MaskedLanguageModel.from_pretrained(deep), len(questions), ())
         assert again == config  # as when the run is resumed
-        return config.frozen_layers, config.blank_only, config.backbone_rate
+        return config.frozen_layers, config.blank_only, config.language_rate
 
     few, many = (questions_of(*((number % 9, "what", "dog") for number in range(count))) for count in (50, 20_000))
     assert tuning(few) == tuning(few, frozen_layers=-1) == (3, True, 0.2)
     assert tuning(many) == (1, True, 0.2)
     assert tuning(many, frozen_layers=2) == (2, False, 0.03)
     assert tuning(many, frozen_layers=2, blank_only=True) == (2, True, 0.2)
-    assert tuning(many, blank_only=False, backbone_rate=0.2) == (3, False, 0.2)
+    assert tuning(many, backbone_rate=0.1) == (3, False, 0.1)
     assert tuning(many, cloze=False) == (3, False, 0.03)
     assert tuning([question._replace(options=("dog", "cat")) for question in many]) == (3, False, 0.03)
 
@@ -191,11 +194,12 @@ def test_it_finds_the_two_frames_that_a_question_is_about(tmp_path, roberta):
     assert accuracy("mean", frame_attention=False)["accuracy"] < 40
 
 
-def test_a_run_from_before_these_settings_resumes_and_starts_others_as_the_model_that_it_was(tmp_path, roberta):
-    make_toy(tmp_path / "data", None)
+@pytest.mark.parametrize("head", ["diffusion", "mine"])
+def test_a_run_from_before_these_settings_resumes_and_starts_others_as_it_was(tmp_path, roberta, clip_model, head):
+    make_toy(tmp_path / "data", None, spec=clip_spec(clip_model))
+    HEADS.register("mine")(type("Mine", (DiffusionHead,), {}))
     earlier = FAST | EARLIER_DEFAULT_RECIPE | {"language_model": roberta, "width": 32, "epochs": 1}
-    del earlier["similarity_start"]  # these features have no similarity
-    whole = train(out=tmp_path / "whole", settings=earlier)
+    whole = train(head, out=tmp_path / "whole", settings=earlier)
     folder = shutil.copytree(whole.folder, tmp_path / "earlier")
     record = json.loads((folder / "run.json").read_text())
     record["settings"] = {name: v for name, v in record["settings"].items() if name not in EARLIER_DEFAULT_RECIPE}
@@ -204,9 +208,38 @@ def test_a_run_from_before_these_settings_resumes_and_starts_others_as_the_model
 
     later = train(out=tmp_path / "later", from_run=folder, settings={"epochs": 1, "precision": "fp32"})
     assert later.history[0]["val"] == whole.history[0]["val"]
-    assert (later.config.blank_only, later.config.backbone_rate) == (False, 0.03)
+    assert (later.config.blank_only, later.config.language_rate) == (False, 0.03)
 
     (folder / "run.json").write_text(json.dumps(record | {"history": None}))
     train(out=folder, resume=True)
-    assert (folder / "model.safetensors").stat().st_size == (whole.folder / "model.safetensors").stat().st_size
-    assert Run.open(folder).history[0]["loss"] == whole.history[0]["loss"]
+    torch.testing.assert_close(*(load_file(run / "model.safetensors") for run in (folder, whole.folder)))
+
+
+def test_from_keeps_the_blanks_path_or_refuses(toy, deep, tmp_path):
+    def begun(name, origin=None, **settings):
+        return train(out=tmp_path / name, cache=toy.cache, from_run=origin, settings=FAST | {"epochs": 1} | settings)
+
+    first = begun("first", language_model=deep, width=32, frozen_layers=1, blank_only=True)
+    later = begun("later", first, frozen_layers=1)
+    assert later.config.blank_only and later.history[0]["val"] == first.history[0]["val"]
+    for name, value in ("frozen_layers", 4), ("similarity_start", 5), ("backbone_rate", 0.5):
+        with pytest.raises(ReelError, match=f"{name}.*leave it out"):
+            begun("refused", first, **{name: value})
+    assert begun("whole", first, frozen_layers=0, blank_only=False).config.frozen_layers == 0
+    with pytest.raises(ReelError, match="similarity_start=5.0 would have no effect"):
+        begun("refused", language_model=deep, similarity_start=5)
+
+
+def test_loading_the_prior_costs_a_run_none_of_its_random_numbers(deep):
+    language, state = MaskedLanguageModel.from_pretrained(deep), torch.get_rng_state()
+    assert language.predictor_weights and torch.equal(torch.get_rng_state(), state)
+
+
+def test_before_training_the_second_loss_is_that_of_the_words_frequencies(roberta):
+    """Two videos have "red", and one each "blue" and "green". Each count gets a half more."""
+    questions = questions_of((1, "is it blue", "red"), (1, "what", "blue"), (2, "what", "red"), (3, "what", "green"))
+    config = settled(questions, roberta, video_words=2, precision="fp32")
+    head = DiffusionHead.create(config, TrainingStart(questions, VIDEOS, torch.device("cpu")))
+    batches, red, other = head.examples(questions, VIDEOS), -np.log(2.5 / 5.5), -np.log(1.5 / 5.5)
+    losses = [head.network.side_loss(batches.batch([item])).item() for item in range(4)]
+    assert losses == pytest.approx([red + other, red + other, 2 * red, 2 * other])

@@ -24,12 +24,6 @@ EARLIER_DEFAULT_RECIPE = {
 }
 
 
-def whole_settings(head: str, recipe: str, stored: dict[str, Any]) -> dict[str, Any]:
-    """The record keeps only its own, since digests were made of those."""
-    is_default_recipe = head in ("diffusion", "classifier") and recipe == "default"
-    return EARLIER_DEFAULT_RECIPE | stored if is_default_recipe else stored
-
-
 def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     """A run's record, with the settings added since at the values that give the model that it was."""
     record = dict(record)

@@ -91,9 +91,10 @@ def train(
 
         own_folder = on_first(lambda: _claim(folder, plan.label, earlier, held))
         model = _new_head(plan, request, where, plan.data, resumed=earlier.folder if earlier else None)
+        unused = model.config.unused()  # now that the data and the language model have had their say
         if not any(weight.requires_grad for weight in model.backbone.parameters()):
-            usual = HEADS[plan.head].recipes[plan.recipe]
-            refuse_unused({"backbone_rate": "with every layer frozen"}, plan.config, usual, request.given)
+            unused["backbone_rate"] = "with every layer frozen"
+        refuse_unused(unused, model.config, HEADS[plan.head].recipes[plan.recipe], request.given)
         run = _new_run(own_folder, plan, request, plan.config if earlier else model.config, earlier)
         on_first(lambda: _begin(run, model, plan.data, request.origin))
         try:

@@ -30,7 +30,7 @@ class Stepper:
         backbone = set(head.backbone.parameters())
         grouped: dict[tuple[float, float], list[nn.Parameter]] = {}
         for weight in self.weights.values():
-            share = config.backbone_rate if weight in backbone else 1.0
+            share = config.language_rate if weight in backbone else 1.0
             grouped.setdefault((share, config.weight_decay * (weight.ndim > 1)), []).append(weight)
         groups = [  # rates are tensors, which a captured graph reads afresh
             {"params": weights, "share": share, "weight_decay": decay, "lr": torch.zeros((), device=device)}

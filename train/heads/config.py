@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from reelqa.common.errors import ReelError
 from reelqa.common.limits import MAX_FRAMES
@@ -22,6 +22,7 @@ class LoopConfig(Settings):
 
     # Beside the loop's own, the settings that a run does not take over from the one that it begins from.
     not_inherited: ClassVar[tuple[str, ...]] = ()
+    earlier_values: ClassVar[Mapping[str, Any]] = {}  # of settings, for runs that were stored before they existed
 
     epochs: int = positive(10)
     seed: int = field(default=0, metadata={"at least": 0, "below": 2**63})
@@ -45,6 +46,11 @@ class LoopConfig(Settings):
         pairs = (pair.split(":") for pair in self.rows.split(",") if pair)
         return {kind: int(count) for kind, count in pairs}
 
+    @property
+    def language_rate(self) -> float:
+        """The share of the learning rate at which the language model trains."""
+        return self.backbone_rate
+
     def with_rows(self, rows: Mapping[str, int]) -> Self:
         return replace(self, rows=",".join(f"{kind}:{count}" for kind, count in rows.items()))
 
@@ -67,6 +73,10 @@ class LoopConfig(Settings):
         """For a run that begins from one with these settings: the same model, trained as the recipe says."""
         of_training = {setting.name for setting in fields(LoopConfig)} - {"blind", "frames", "rows"}
         return replace(self, **{name: getattr(recipe, name) for name in (*of_training, *self.not_inherited)})
+
+    def fixed_by_weights(self) -> tuple[str, ...]:
+        """The settings in which a run cannot differ from the one that it begins from, though the weights would fit."""
+        return tuple(name for name in ("language_model", "blind") if hasattr(self, name))
 
     def incidental_for(self, decoding: str | None) -> set[str]:
         """The settings that make no other model where runs are scored with this decoding."""

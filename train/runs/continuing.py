@@ -12,8 +12,6 @@ from reelqa.common.records import Dataset
 
 from .record import Run
 
-FIXED = ("language_model", "blind")  # settings that would not suit the weights, though those fit
-
 
 def as_origin(run: Run) -> dict[str, str]:
     return {"folder": str(run.folder.absolute()), "model_digest": run.model_digest}
@@ -40,7 +38,7 @@ def inherited_config(origin: Run, head: str | None, recipe: str | None, given: M
     config = origin.config
     fixed = [("--head", origin.head, head), ("--recipe", origin.recipe, recipe)]
     asked = config.updated(given)
-    fixed += [(name, getattr(config, name), getattr(asked, name)) for name in FIXED if hasattr(config, name)]
+    fixed += [(name, getattr(config, name), getattr(asked, name)) for name in asked.fixed_by_weights()]
     for name, own, value in fixed:
         if value not in (None, own):
             raise ReelError(f"{origin.folder} has {name} {own}, and --from goes on with the same: leave it out")

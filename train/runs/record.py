@@ -15,7 +15,7 @@ from reelqa.common.plugins import plugin_options
 from reelqa.common.records import Question
 from reelqa.train.engine.weights import WEIGHTS, load_tensors, set_weights
 from reelqa.train.heads import HEADS, Head
-from reelqa.train.migration import upgraded_record, whole_settings
+from reelqa.train.migration import upgraded_record
 
 from .frozen import load_frozen
 from .plugin_head import agrees, witness
@@ -95,7 +95,7 @@ class Run:
         if self.recipe not in recipes:
             raise ReelError(f"{self.folder} has the recipe {self.recipe!r}, which the head {self.head} no longer has")
         try:
-            return recipes[self.recipe].updated(whole_settings(self.head, self.recipe, self.settings))
+            return recipes[self.recipe].updated({**recipes[self.recipe].earlier_values, **self.settings})
         except ReelError as error:
             raise ReelError(f"{self.folder} does not fit the head {self.head} as it is now: {error}") from error
 

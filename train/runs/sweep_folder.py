@@ -51,7 +51,7 @@ def _obstacle(folder: Path, records: Mapping[str, dict[str, Any]]) -> str | None
         if not (place / PLAN).exists() and any(map(is_run, place.glob("seed-*"))):
             return f"{place} has runs that no sweep made"
         earlier = read_json(place / PLAN) if (place / PLAN).exists() else record
-        if differing := [key for key in record if earlier.get(key, record[key]) != record[key]]:
+        if differing := [key for key in record if earlier.get(key) != record[key]]:
             return f"the runs in {place} differ from this command's in {first_few(differing)}"
     return None
 

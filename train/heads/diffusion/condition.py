@@ -24,8 +24,10 @@ class ConditionNetwork(nn.Module, ABC):
     @abstractmethod
     def make_denoiser(self) -> Denoiser: ...
 
-    def fit(self, sample: Sample, counts: Mapping[str, int], language: MaskedLanguageModel) -> None:
-        """Set any statistics. `counts` is the vocabulary."""
+    def fit(
+        self, sample: Sample, questions: Sequence[Question], counts: Mapping[str, int], language: MaskedLanguageModel
+    ) -> None:
+        """Set any statistics. `questions` are all of training's, and `counts` is the vocabulary."""
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         """As a `VocabularyHead`'s."""

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 PROMPT = "a photo of {}"
 VIDEO_WORDS = 64  # the most that are kept of a video
+UNASKED_SIMILARITY = 0.5  # its weight where no question sets one
 
 
 class Seen(NamedTuple):
@@ -42,7 +43,7 @@ class Seen(NamedTuple):
 class Grounded(ConditionNetwork):
     text: Tensor  # [A, E]: the answers' CLIP embeddings
     log_prior: Tensor  # [A]
-    video_word_prior: Tensor  # [A]
+    video_word_prior: Tensor  # [A]: the log of how many videos have each word
     gate_start: Tensor
 
     def __init__(self, config: GroundedConfig, words: int, specs: Mapping[str, FeatureSpec], answers: int) -> None:
@@ -84,12 +85,10 @@ class Grounded(ConditionNetwork):
         return {"mentions": torch.tensor([mentions(question.text, index) for question in questions])}
 
     def training_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
-        """Each question's video's words, filled up with -1. How many videos have each word is kept as its prior."""
+        """The words of each question's video, filled up with -1."""
         if not (self.config.video_words and questions) or self.config.blind:
             return {}
         by_video = words_by_video(questions, answers, VIDEO_WORDS)
-        numbers = torch.tensor([number for own in by_video.values() for number in own])
-        self.video_word_prior.copy_((numbers.bincount(minlength=len(answers)) + 0.5).log())
         return {"video_words": torch.from_numpy(padded([by_video[question.clip_ids] for question in questions], -1))}
 
     def option_columns(self, questions: Sequence[Question]) -> dict[str, Tensor]:
@@ -118,7 +117,13 @@ class Grounded(ConditionNetwork):
         is_blank = torch.arange(words.shape[1], device=words.device) == batch["blanks"][:, None]
         return torch.cat([masked_mean(words, is_blank), masked_mean(words, batch["mask"])], -1)
 
-    def fit(self, sample: Sample, counts: Mapping[str, int], language: MaskedLanguageModel) -> None:
+    def fit(
+        self, sample: Sample, questions: Sequence[Question], counts: Mapping[str, int], language: MaskedLanguageModel
+    ) -> None:
+        if self.config.video_words:
+            by_video = words_by_video(questions, list(counts), VIDEO_WORDS)
+            numbers = torch.tensor([number for own in by_video.values() for number in own], dtype=torch.long)
+            self.video_word_prior.copy_((numbers.bincount(minlength=len(counts)) + 0.5).log())
         pooled, batches = zip(*((self.pool(words, batch), batch) for words, batch in sample()), strict=True)
         text = self._embed(list(counts)) if self.clip_text else None
         by_token = ("ids", "mask", "lower")  # of another length in each batch
@@ -213,7 +218,9 @@ class Grounded(ConditionNetwork):
             logits = logits + dot(self._meaning(state, readings["clip"]), self._embedded(self.text))
         if self.similarity:
             centred = self.text - self.standardise_text.mean
-            logits = logits + 0.5 * self.similarity.mean(features["clip"], readings["clip"].attention, centred)
+            logits = logits + UNASKED_SIMILARITY * self.similarity.mean(
+                features["clip"], readings["clip"].attention, centred
+            )
         if self.word_terms:
             logits = logits + self.word_terms.learned(state, batch)
         numbers = batch["video_words"]  # [B, n]

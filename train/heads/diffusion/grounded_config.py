@@ -6,11 +6,12 @@ from typing import ClassVar, Self
 
 from reelqa.cache import FeatureSpec
 from reelqa.common.errors import ReelError
-from reelqa.common.records import Question
+from reelqa.common.records import Dataset, Question
 from reelqa.common.settings import fraction, positive
 from reelqa.train.data.videos import Videos
 from reelqa.train.data.vocabulary import share_of_lone_answers
 from reelqa.train.heads.language.masked import MaskedLanguageModel
+from reelqa.train.migration import EARLIER_DEFAULT_RECIPE
 
 from .clip_text import has_text_tower
 from .config import DiffusionConfig
@@ -19,19 +20,20 @@ from .grounded import Grounded
 LARGE = 20_000  # training questions
 # The more answers belong to one video alone, the sooner the head learns its videos by heart.
 EPOCHS_ABOVE_SHARE = {1 / 3: 2, 1 / 6: 3, 1 / 30: 4}
-WHOLE_LAYERS_RATE = 0.03  # the `backbone_rate` without `blank_only`
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroundedConfig(DiffusionConfig):
     adaptive: ClassVar = (
         *DiffusionConfig.adaptive,
-        *("epochs", "backbone_rate", "blank_only", "language_prior", "full_stop"),
+        *("epochs", "full_stop", "blank_only", "language_prior", "video_words"),
     )
+    not_inherited: ClassVar = (*DiffusionConfig.not_inherited, "blank_rate")
+    earlier_values: ClassVar = EARLIER_DEFAULT_RECIPE
 
     epochs: int = positive(6)
     learning_rate: float = positive(6e-4)
-    backbone_rate: float = positive(0.2)
+    backbone_rate: float = positive(0.03)
     weight_decay: float = 0.05
     warmup_epochs: float = 0.5
     decay: bool = True
@@ -52,6 +54,7 @@ class GroundedConfig(DiffusionConfig):
     similarity_start: float = 0.8  # the similarity's weight before training
     full_stop: bool = True  # after the blank, so that the language model expects a word there and not punctuation
     blank_only: bool = True  # the top layers compute the blank alone, and only their attention is tuned
+    blank_rate: float = positive(0.2)  # their share of the learning rate, in place of `backbone_rate`
     language_prior: float = 0.4  # the weight, before training, of the language model's own prediction for the blank
     video_words: float = 1.0  # the weight of the loss on all the words asked and answered about a video
 
@@ -70,14 +73,28 @@ class GroundedConfig(DiffusionConfig):
     def reads_order(self) -> bool:
         return self.frame_order
 
+    @property
+    def language_rate(self) -> float:
+        return self.blank_rate if self.blank_only else self.backbone_rate
+
+    def fixed_by_weights(self) -> tuple[str, ...]:
+        """With `blank_only`, `frozen_layers` also says where the other words stop."""
+        return (*super().fixed_by_weights(), "similarity_start", *["frozen_layers"] * self.blank_only)
+
+    def for_dataset(self, dataset: Dataset, given: Collection[str]) -> Self:
+        """Whoever chooses the layers to tune, or their rate, means all of each. And an option has no blank."""
+        chose_layers = "frozen_layers" in given and not self.is_automatic("frozen_layers")
+        needs_whole = chose_layers or "backbone_rate" in given or any(q.options for q in dataset.questions)
+        return replace(self, blank_only=False) if needs_whole and "blank_only" not in given else self
+
     def continued(self, recipe: Self) -> Self:
         """At the full rate, a small set overwrites what the run knew."""
         return replace(super().continued(recipe), learning_rate=recipe.learning_rate / 4)
 
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         config = super().sized(questions, videos, given)
-        if not self.blank_only or (config._needs_whole_layers(given) and "blank_only" not in given):
-            config = config._with_whole_layers(given)
+        if all(question.options for question in questions):
+            config = config._without(("video_words",), "questions without options", given)
         if "epochs" not in given and not config.multiple_choice:
             share = share_of_lone_answers(questions)
             fewer = [epochs for least, epochs in EPOCHS_ABOVE_SHARE.items() if share > least]
@@ -96,19 +113,10 @@ class GroundedConfig(DiffusionConfig):
             config = config._without(("full_stop", "blank_only", "language_prior"), "cloze=true", given)
         if not language.is_roberta:
             config = config._without(("blank_only", "language_prior"), "a RoBERTa as language_model", given)
-        if self.blank_only and not config.blank_only:
-            config = config._with_whole_layers(given)
-        if language.is_pretrained and not language.predictor_weights:
-            config = config._without(("language_prior",), "a language model that was saved with its lm_head", given)
+        if config.language_prior and language.is_pretrained and not language.predictor_weights:
+            need = "a language model that was saved with an lm_head, tied to its word vectors"
+            config = config._without(("language_prior",), need, given)
         return super(GroundedConfig, config).for_language(language, questions, given)
-
-    def _needs_whole_layers(self, given: Collection[str]) -> bool:
-        """An option has no blank. And whoever chooses the layers to tune means all of each."""
-        return self.multiple_choice if self.is_automatic("frozen_layers") else "frozen_layers" in given
-
-    def _with_whole_layers(self, given: Collection[str]) -> Self:
-        rate = self.backbone_rate if "backbone_rate" in given else WHOLE_LAYERS_RATE
-        return replace(self, blank_only=False, backbone_rate=rate)
 
     def _without(self, names: Sequence[str], need: str, given: Collection[str]) -> Self:
         """Turn off the parts that lack what they need, but refuse one that the user asked for."""
@@ -123,6 +131,10 @@ class GroundedConfig(DiffusionConfig):
             unused |= dict.fromkeys(("heads", "dropout"), "without a denoiser")
         if not self.similarity:
             unused["similarity_start"] = "with similarity=false"
-        if self.blind:
+        if self.blank_only:
+            unused["backbone_rate"] = "with blank_only=true, which has blank_rate"
+        else:
+            unused["blank_rate"] = "with blank_only=false"
+        if self.blind and self.video_words:
             unused["video_words"] = "with --blind"
         return unused

@@ -63,7 +63,8 @@ class ConditionedHead(VocabularyHead):
                 yield self.words(batch), batch
 
         with self.answering():
-            self.network.fit(sample, dict(zip(self.vocabulary, self.counts.values(), strict=True)), self.backbone)
+            counts = dict(zip(self.vocabulary, self.counts.values(), strict=True))
+            self.network.fit(sample, questions, counts, self.backbone)
             if asked := self._some([question for question in questions if question.options], OPTIONS_SAMPLE):
                 self.option_network.fit(self._option_summaries(asked, videos))
 

@@ -15,6 +15,9 @@ from reelqa.train.heads.layers import Standardise, silent_linear
 if TYPE_CHECKING:
     from .grounded_config import GroundedConfig
 
+# Adam moves all weights about alike, so these set how fast the two learned terms grow.
+WORD_PACE, GATE_PACE = 0.5, 0.06
+
 
 class WordTerms(nn.Module):
     """A batch with `of_answers` in it is scored against those, and any other against the vocabulary."""
@@ -43,17 +46,17 @@ class WordTerms(nn.Module):
         self.vectors[:], self.is_one_token[:] = language.word_vectors(answers)
         self.standardise.fit(self.vectors)
         if weights := language.predictor_weights:
-            self.predictor.load_state_dict({name: weights[name] for name in self.predictor.state_dict()})
+            self.predictor.load_state_dict(weights)
             self.usual_prediction.copy_(self.predictor(blanks.float()).mean(0))
 
     def learned(self, state: Tensor, batch: Batch) -> Tensor:
         """[B, D] to [B, A]: answers with like vectors share what is learned."""
         vectors = self.standardise(batch.get("answers/vectors", self.vectors))
-        return 0.5 / math.sqrt(vectors.shape[-1]) * self.to_word(state) @ vectors.T
+        return WORD_PACE / math.sqrt(vectors.shape[-1]) * self.to_word(state) @ vectors.T
 
     def predicted(self, state: Tensor, blank: Tensor, batch: Batch) -> Tensor:
         """[B, A]: how much likelier RoBERTa finds each answer in this blank [B, W] than in the training questions'."""
         vectors = batch.get("answers/vectors", self.vectors)
         logits = (self.predictor(blank) - self.usual_prediction) @ vectors.T
-        weight = self.gate_start + 0.06 * self.gate(state)
+        weight = self.gate_start + GATE_PACE * self.gate(state)
         return weight * logits * batch.get("answers/is_one_token", self.is_one_token)

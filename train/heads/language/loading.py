@@ -75,11 +75,8 @@ def misfit(name: str, cause: str) -> ReelError:
     return ReelError(f"the tokenizer of {name} does not fit the model: {cause}")
 
 
-def load_weights(name: str, auto_class: Any, config: Any, all_layers: bool = True, optional: str = "pooler") -> Any:
-    """With `all_layers`, a checkpoint that is deeper than its configuration is refused.
-
-    The part named `optional` is None if the checkpoint lacks it. Nothing here reads a bare model's pooler.
-    """
+def load_weights(name: str, auto_class: Any, config: Any, all_layers: bool = True) -> Any:
+    """With `all_layers`, a checkpoint that is deeper than its configuration is refused."""
     folder = model_file(name, WEIGHTS).parent
     config.output_attentions = config.output_hidden_states = False
     with reading(name, "weights"):
@@ -93,13 +90,11 @@ def load_weights(name: str, auto_class: Any, config: Any, all_layers: bool = Tru
             ignore_mismatched_sizes=True,  # to name them below
             output_loading_info=True,
         )
-    # transformers fills with random numbers what a checkpoint lacks.
-    if lacking := sorted(key for key in report["missing_keys"] if not key.startswith(optional)):
-        raise ReelError(f"{name} has no weights for {lacking[0].removeprefix(f'{model.base_model_prefix}.')}")
-    if report["missing_keys"] and optional != "pooler":
-        setattr(model, optional, None)
+    # transformers fills with random numbers what a checkpoint lacks. Nothing here reads a bare model's pooler.
+    if lacking := sorted(key for key in report["missing_keys"] if not key.startswith("pooler")):
+        raise ReelError(f"{name} has no weights for {lacking[0]}")
     if report["mismatched_keys"]:
-        key, found, wanted = max(report["mismatched_keys"])
+        key, found, wanted = min(report["mismatched_keys"])
         raise ReelError(f"{name} has {key} of shape {list(found)}, where its config.json needs {list(wanted)}")
     if all_layers and (surplus := _surplus_layers(model, report["unexpected_keys"])):
         raise ReelError(f"{name} has weights for {min(surplus)}, which its config.json has no place for")

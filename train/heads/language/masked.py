@@ -24,7 +24,7 @@ from reelqa.train.heads.reuse import reused
 
 from . import loading
 from .probing import agree, in_fp32, random_words, replaced_forward, require_exact, weights_behind
-from .roberta import Roberta, is_plain_roberta
+from .roberta import Roberta, is_plain_roberta, word_predictor
 from .stored import ROLES, StoredTokenizer, stored_roberta
 
 STORE_BYTES = 4 * 2**30
@@ -49,7 +49,6 @@ class MaskedLanguageModel(nn.Module):
         self.name: str | None = None  # of the pretrained model, or the hash of a run's frozen weights
         self.is_roberta = isinstance(model, Roberta)
         self.is_pretrained = False  # or else it is a run's
-        self.predictor_weights: Mapping[str, Tensor] = {}  # for `word_predictor`, if a pretrained RoBERTa has them
         self._stored: dict[tuple[int, ...], Tensor] = {}
         self._stored_positions = 0
         self._further_outputs: int | None = None  # of a layer that returns a tuple
@@ -66,18 +65,14 @@ class MaskedLanguageModel(nn.Module):
         loading.require_special_tokens(name, tokenizer, config, ROLES)
         if (padding := getattr(config, "pad_token_id", None)) not in (None, *tokenizer.all_special_ids):
             raise loading.misfit(name, f"the model pads with token {padding}, which is not a special token")
-        if is_plain_roberta(config):
-            model = loading.load_weights(name, loading.library().AutoModelForMaskedLM, config, optional="lm_head")
-            language = cls(Roberta.like(model.base_model), tokenizer)
-            if model.lm_head and config.tie_word_embeddings:
-                language.predictor_weights = model.lm_head.state_dict()
-        else:
-            language = cls(loading.load_weights(name, loading.library().AutoModel, config), tokenizer)
+        model = loading.load_weights(name, loading.library().AutoModel, config)
+        language = cls(Roberta.like(model) if is_plain_roberta(config) else model, tokenizer)
+        language.name, language.is_pretrained = name, True
+        if not language.is_roberta:
             fault = "a question's result must not depend on the padding in its batch"
             require_exact(name, language, language._ignores_padding, fault)
             if not language._calls_its_layers():
                 language.layers = ()
-        language.name, language.is_pretrained = name, True
         return language
 
     @classmethod
@@ -129,6 +124,15 @@ class MaskedLanguageModel(nn.Module):
         """As `forward`, for RoBERTa. Above the frozen layers, only the token at each text's blank [B] goes on."""
         words = self.lower(ids, mask) if lower is None else lower
         return self.model.advance_one(words, mask, blanks, slice(self.frozen, None))
+
+    @cached_property
+    def predictor_weights(self) -> Mapping[str, Tensor]:
+        """For `word_predictor`. Empty unless this is a pretrained RoBERTa whose lm_head predicts its word vectors."""
+        if self.name and self.is_pretrained and self.is_roberta and self.model.config.tie_word_embeddings:
+            with suppress(ReelError), torch.random.fork_rng([]):  # the rest of it has loaded before
+                model = loading.load_weights(self.name, loading.library().AutoModelForMaskedLM, self.model.config)
+                return {name: model.lm_head.get_parameter(name).detach() for name in word_predictor(1).state_dict()}
+        return {}
 
     def word_vectors(self, words: Sequence[str]) -> tuple[Tensor, Tensor]:
         """The mean [words, D] of each word's tokens, as within a sentence, and whether it has only one [words]."""

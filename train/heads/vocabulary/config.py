@@ -34,8 +34,10 @@ class VocabularyConfig(LoopConfig):
     label_smoothing: float = fraction(0.0)
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 5:
-            raise ReelError(f"max_tokens={self.max_tokens} leaves no room for the question; it must be at least 5")
+        if self.max_tokens < (least := 5 + len(self.after_blank)):
+            raise ReelError(
+                f"max_tokens={self.max_tokens} leaves no room for the question; it must be at least {least}"
+            )
 
     @property
     def mixes_lengths(self) -> bool:
@@ -44,7 +46,7 @@ class VocabularyConfig(LoopConfig):
 
     @property
     def after_blank(self) -> str:
-        """What ends a cloze."""
+        """The character that ends a cloze, if any."""
         return ""
 
     @property

@@ -140,8 +140,8 @@ class VocabularyHead(Head):
         if self.config.cloze:  # also evens out case and final punctuation, in which data sets and users differ
             texts = [text.lower().rstrip(" .?") for text in texts]
             before, after = tokenize(tokenizer, ["?", self.config.after_blank])
-            ending = [*before, tokenizer.mask_token_id, *after, *ending]
-        room = max(self.config.max_tokens - 1 - len(ending), 1)
+            ending = [*before, tokenizer.mask_token_id, *after[-1:], *ending]  # SentencePiece opens with a space
+        room = self.config.max_tokens - 1 - len(ending)
         words = tokenize(tokenizer, texts)
         return [(start, *ids[:room], *ending) for ids in words], [len(ids) > room for ids in words]
 
