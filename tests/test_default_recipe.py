@@ -128,7 +128,8 @@ def test_layers_follow_the_size_and_the_form_and_a_users_choice_is_of_whole_laye
         return config.frozen_layers, config.blank_only, config.language_rate
 
     few, many = (questions_of(*((number % 9, "what", "dog") for number in range(count))) for count in (50, 20_000))
-    assert tuning(few) == tuning(few, frozen_layers=-1) == (3, True, 0.2)
+    assert tuning(few) == tuning(few, frozen_layers=-1) == (3, True, 0.2 * 4 / 128)
+    assert tuning(few, blank_rate=0.2) == (3, True, 0.2)
     assert tuning(many) == (1, True, 0.2)
     assert tuning(many, frozen_layers=2) == (2, False, 0.03)
     assert tuning(many, frozen_layers=2, blank_only=True) == (2, True, 0.2)
@@ -228,6 +229,20 @@ def test_from_keeps_the_blanks_path_or_refuses(toy, deep, tmp_path):
     assert begun("whole", first, frozen_layers=0, blank_only=False).config.frozen_layers == 0
     with pytest.raises(ReelError, match="similarity_start=5.0 would have no effect"):
         begun("refused", language_model=deep, similarity_start=5)
+
+
+@pytest.mark.parametrize("answers, is_kept", [(("red", "blue", "zebra"), True), (("red", "cat", "zebra"), False)])
+def test_from_chooses_frames_anew_for_mostly_new_answers(roberta, answers, is_kept):
+    def start(*answers):
+        return TrainingStart(questions_of(*((1, "what", answer) for answer in answers)), VIDEOS, torch.device("cpu"))
+
+    config = settled(start("red", "blue").questions, roberta)
+    earlier = DiffusionHead.create(config, start("red", "blue"))
+    for weight in earlier.network.readers.parameters():
+        torch.nn.init.ones_(weight)
+    reader = DiffusionHead.continued(config, start(*answers), earlier).network.readers["clip"]
+    assert reader.query.weight.any() == reader.query.bias.any() == is_kept
+    assert (reader.position.weight == 1).all() and (reader.project.weight == 1).all()
 
 
 def test_loading_the_prior_costs_a_run_none_of_its_random_numbers(deep):

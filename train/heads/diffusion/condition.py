@@ -29,6 +29,9 @@ class ConditionNetwork(nn.Module, ABC):
     ) -> None:
         """Set any statistics. `questions` are all of training's, and `counts` is the vocabulary."""
 
+    def reset_attention(self) -> None:
+        """Forget which frames questions have chosen by their content."""
+
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         """As a `VocabularyHead`'s."""
         return {}

@@ -80,6 +80,11 @@ class Grounded(ConditionNetwork):
         answers, embedding = self.text.shape
         return CorrectingDenoiser(self.config, embedding if self.tied else answers)
 
+    def reset_attention(self) -> None:
+        for name, weight in self.readers.named_parameters():
+            if ".query." in name:
+                nn.init.zeros_(weight)
+
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         index = {answer: number for number, answer in enumerate(answers)}
         return {"mentions": torch.tensor([mentions(question.text, index) for question in questions])}

@@ -18,6 +18,7 @@ from .config import DiffusionConfig
 from .grounded import Grounded
 
 LARGE = 20_000  # training questions
+FULL_BATCH = 128
 # The more answers belong to one video alone, the sooner the head learns its videos by heart.
 EPOCHS_ABOVE_SHARE = {1 / 3: 2, 1 / 6: 3, 1 / 30: 4}
 
@@ -26,7 +27,7 @@ EPOCHS_ABOVE_SHARE = {1 / 3: 2, 1 / 6: 3, 1 / 30: 4}
 class GroundedConfig(DiffusionConfig):
     adaptive: ClassVar = (
         *DiffusionConfig.adaptive,
-        *("epochs", "full_stop", "blank_only", "language_prior", "video_words"),
+        *("epochs", "full_stop", "blank_only", "blank_rate", "language_prior", "video_words"),
     )
     not_inherited: ClassVar = (*DiffusionConfig.not_inherited, "blank_rate")
     earlier_values: ClassVar = EARLIER_DEFAULT_RECIPE
@@ -93,6 +94,9 @@ class GroundedConfig(DiffusionConfig):
 
     def sized(self, questions: Sequence[Question], videos: Videos, given: Collection[str]) -> Self:
         config = super().sized(questions, videos, given)
+        if config.blank_only and "blank_rate" not in given and config.batch_size < FULL_BATCH:
+            # Few questions tend to be alike. Standardising them magnifies RoBERTa's drift, which upsets the head.
+            config = replace(config, blank_rate=self.blank_rate * config.batch_size / FULL_BATCH)
         if all(question.options for question in questions):
             config = config._without(("video_words",), "questions without options", given)
         if "epochs" not in given and not config.multiple_choice:
@@ -134,7 +138,7 @@ class GroundedConfig(DiffusionConfig):
         if self.blank_only:
             unused["backbone_rate"] = "with blank_only=true, which has blank_rate"
         else:
-            unused["blank_rate"] = "with blank_only=false"
+            unused["blank_rate"] = "where whole layers are tuned (--set blank_only=true tunes the blank's path)"
         if self.blind and self.video_words:
             unused["video_words"] = "with --blind"
         return unused

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from reelqa.common.records import Question
 from reelqa.common.spacing import spread
 from reelqa.train.data.videos import Videos
 from reelqa.train.data.vocabulary import AnswerIndex
-from reelqa.train.heads.base import Batch, Examples, Prediction, Trace
+from reelqa.train.heads.base import Batch, Examples, Prediction, Trace, TrainingStart
 from reelqa.train.heads.language.masked import MaskedLanguageModel
 from reelqa.train.heads.noise import normal, question_seeds
 from reelqa.train.heads.vocabulary.head import Choices, Estimates, VocabularyHead
@@ -54,6 +54,15 @@ class ConditionedHead(VocabularyHead):
             dims = {kind: spec.dim for kind, spec in specs.items()}
             self.option_network = OptionNetwork(config, backbone.width, self.network.width, dims)
             self.option_denoiser = OptionDenoiser(config, self.network.width) if config.denoiser else None
+
+    @classmethod
+    def continued(cls, config: Any, start: TrainingStart, earlier: Self) -> Self:
+        """A head that keeps looking at the frames of other answers never sees, and so never learns, the new ones."""
+        head, known = super().continued(config, start, earlier), AnswerIndex(earlier.vocabulary)
+        is_new = [known.find(question.answer or "") is None for question in start.questions if not question.options]
+        if sum(is_new) > len(is_new) / 2:
+            head.network.reset_attention()
+        return head
 
     def prepare(self, questions: Sequence[Question], videos: Videos) -> None:
         def sample() -> Iterator[tuple[Tensor, Batch]]:
