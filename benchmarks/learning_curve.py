@@ -24,7 +24,7 @@ from reelqa.train import evaluate, train
 from reelqa.train.heads.reuse import reusing_frozen_outputs
 
 MODELS = {"default": {}, "blind": {"settings": {"blind": True}}, "paper": {"recipe": "paper"}}
-LABELS = {"default": "Default recipe", "blind": "The same, without the video", "paper": "The paper's recipe"}
+LABELS = {"default": "Default recipe", "blind": "Default recipe, blind", "paper": "The paper's recipe"}
 
 
 def write_subset(source: Path, features: Path, sizes: dict[str, int | None], out: Path) -> None:

@@ -91,7 +91,8 @@ def diffusion(setup: Setup):
             peak_mb=reserved_mb(setup),
             note=f"random weights; {len(test):,} questions",
         )
-        head = make_head(setup, recipe, questions, videos)  # which has computed nothing yet
+        head = make_head(setup, recipe, questions, videos)
+        head.backbone._stored.clear()  # its statistics came from the frozen layers, whose time must count too
         start_memory_count(setup)
         yield Row(
             name=f"diffusion training, {recipe} recipe",

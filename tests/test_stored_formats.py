@@ -38,6 +38,14 @@ def test_a_run_gives_the_answers_that_it_gave(stored, tmp_path, name):
         assert now == then | {"confidence": pytest.approx(then["confidence"], abs=2e-3)}
 
 
+def test_a_run_with_the_blanks_path_and_robertas_prior_gives_the_answers_that_it_gave(tmp_path):
+    kept = Path(__file__).with_name("format-3")
+    stored = shutil.copytree(kept, tmp_path / "stored")
+    evaluate(stored / "blank", cache=stored / "cache", device="cpu")
+    for now, then in zip(predictions(stored / "blank"), predictions(kept / "blank"), strict=True):
+        assert now == then | {"confidence": pytest.approx(then["confidence"], abs=2e-3)}
+
+
 @pytest.mark.parametrize("name, split", [("default", "folds"), ("default", "test"), ("gpt2", "test")])
 def test_options_spans_and_folds_open_too(tmp_path, name, split):
     kept = Path(__file__).with_name("format-3") / "forms"
