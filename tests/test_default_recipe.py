@@ -242,7 +242,7 @@ def test_from_chooses_frames_anew_for_mostly_new_answers(roberta, answers, is_ke
         torch.nn.init.ones_(weight)
     reader = DiffusionHead.continued(config, start(*answers), earlier).network.readers["clip"]
     assert reader.query.weight.any() == reader.query.bias.any() == is_kept
-    assert (reader.position.weight == 1).all() and (reader.project.weight == 1).all()
+    assert reader.position.weight.any() == is_kept and (reader.project.weight == 1).all()
 
 
 def test_loading_the_prior_costs_a_run_none_of_its_random_numbers(deep):

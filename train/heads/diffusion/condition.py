@@ -30,7 +30,7 @@ class ConditionNetwork(nn.Module, ABC):
         """Set any statistics. `questions` are all of training's, and `counts` is the vocabulary."""
 
     def reset_attention(self) -> None:
-        """Forget which frames questions have chosen by their content."""
+        """Forget which frames questions have chosen, by content or by position."""
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
         """As a `VocabularyHead`'s."""

@@ -82,7 +82,7 @@ class Grounded(ConditionNetwork):
 
     def reset_attention(self) -> None:
         for name, weight in self.readers.named_parameters():
-            if ".query." in name:
+            if ".query." in name or ".position." in name:
                 nn.init.zeros_(weight)
 
     def question_columns(self, questions: Sequence[Question], answers: Sequence[str]) -> dict[str, Tensor]:
